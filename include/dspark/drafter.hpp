@@ -1,0 +1,104 @@
+// The interface between the worker and a model. The worker owns generations and ranges, and keeps no rows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "dspark/arena.hpp"
+#include "dspark/spec.hpp"
+
+namespace dspark {
+
+/// The positions from `begin` up to, but without, `end`.
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  [[nodiscard]] constexpr bool empty() const { return begin == end; }
+  [[nodiscard]] constexpr std::uint32_t size() const { return static_cast<std::uint32_t>(end - begin); }
+
+  bool operator==(const Range&) const = default;
+};
+
+/// One request's part of a step.
+struct Entry {
+  /// The positions that are valid once the new rows are stored: never empty, at most a window, and ending at the
+  /// anchor. Whatever else the drafter holds for the slot is stale, so a rollback needs no call of its own.
+  Range range;
+  /// The position of the first new row. The new rows run up to the anchor.
+  std::int64_t first_pos = 0;
+  std::int64_t anchor_pos = 0;
+  /// Seeds `sample()` for this request.
+  std::uint64_t sampling_key = 0;
+  std::uint32_t slot = 0;
+  /// The new rows are rows `first_row` to `first_row + row_count - 1` of `Batch::rows`.
+  std::uint32_t first_row = 0;
+  std::uint32_t row_count = 0;
+  /// How many drafts to write; 0 to store the rows only.
+  std::uint32_t wanted = 0;
+  std::int32_t anchor_token = 0;
+  /// 1 to draw the drafts and write their distributions, 0 to take the best token.
+  std::uint32_t sample = 0;
+};
+
+/// Where a step's results go. Each array has `num_spec` positions for each entry of the batch and starts as zeros.
+struct Results {
+  std::span<std::int32_t> ids;
+  std::span<float> confidences;
+  /// Best logit minus second best; read only if `Batch::want_margins`.
+  std::span<float> margins;
+  /// `kSupportSize` values per position, read only for entries with `sample`. Empty in a greedy session.
+  std::span<std::int32_t> support;
+  std::span<float> q;
+  /// One per entry. Setting it fails that entry alone, and the worker then resets its slot.
+  std::span<std::uint8_t> failed;
+};
+
+struct Batch {
+  std::uint64_t step_id = 0;
+  bool want_margins = false;
+  std::span<const Entry> entries;
+  /// The request's rows where they arrived in the arena, with no promise of alignment. Valid until `step` returns.
+  std::span<const std::byte> rows;
+  Results results;
+};
+
+enum class Mode : std::uint32_t { greedy = 1, sampled = 2 };
+
+/// `spec` and `prepare` are first called while the server starts; from then on only its data thread calls.
+class Drafter {
+ public:
+  Drafter() = default;
+  Drafter(const Drafter&) = delete;
+  Drafter& operator=(const Drafter&) = delete;
+  virtual ~Drafter() = default;
+
+  [[nodiscard]] virtual Spec spec() const = 0;
+
+  /// Called once before listening: the time to register the memory and to warm up.
+  virtual void prepare(const Arena& /*arena*/) {}
+  /// Called after each accepted HELLO.
+  virtual void begin_session(std::uint32_t /*max_model_len*/, Mode /*mode*/) {}
+  virtual void reset(std::uint32_t /*slot*/) {}
+  /// Stores the new rows and drafts. Throwing fails every entry.
+  virtual void step(const Batch& batch) = 0;
+
+  /// Asked after a failure. False tells the server's owner that the drafter is beyond use.
+  [[nodiscard]] virtual bool healthy() { return true; }
+  /// A JSON object, whose keys join the worker's own in STATS.
+  [[nodiscard]] virtual std::string stats() { return "{}"; }
+
+  /// For a drafter that can restart; asked before each HELLO and STEP. 0 while it is away, which makes the worker
+  /// answer INTERNAL. A new value means that it has forgotten every slot and the session.
+  [[nodiscard]] virtual std::uint64_t incarnation() { return 1; }
+};
+
+/// Drafts from a digest of the whole window, so that one wrong byte changes the tokens. For tests.
+std::unique_ptr<Drafter> make_hash_drafter(const Spec& spec);
+/// Drafts zeros, for measuring the service alone.
+std::unique_ptr<Drafter> make_null_drafter(const Spec& spec);
+
+}  // namespace dspark

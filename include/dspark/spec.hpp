@@ -1,0 +1,60 @@
+// What an engine and a drafter must agree on before any row is sent.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dspark {
+
+/// A RESET names slots by the bits of a u32.
+inline constexpr std::uint32_t kMaxSlots = 32;
+/// How many tokens the distribution of a sampled draft covers.
+inline constexpr std::uint32_t kSupportSize = 32;
+
+/// The shape of the model and of a step. The defaults are DeepSeek-V4.1-Flash.
+struct Geometry {
+  std::uint32_t hidden = 5120;
+  /// The target's layers whose outputs make a row; -1 is the embedding.
+  std::vector<std::int32_t> taps = {37, 38, 39};
+  /// How many of a request's newest positions the drafter sees.
+  std::uint32_t window = 128;
+  /// Drafts per request and round.
+  std::uint32_t num_spec = 5;
+  std::uint32_t vocab_size = 129280;
+  std::uint32_t noise_token = 128799;
+  std::uint32_t max_slots = 4;
+  /// Rows in one step, over all its requests.
+  std::uint32_t max_rows = 512;
+
+  /// A row is one bf16 vector per tap.
+  [[nodiscard]] std::size_t row_bytes() const { return std::size_t{2} * hidden * taps.size(); }
+  /// Throws ConfigError if the protocol cannot carry this shape.
+  void validate() const;
+
+  bool operator==(const Geometry&) const = default;
+};
+
+/// Names a set of weights. The protocol only compares it.
+using Identity = std::array<std::uint8_t, 32>;
+
+/// Reads 64 hex digits of any case; throws ConfigError on anything else.
+Identity parse_identity(std::string_view hex);
+std::string to_hex(const Identity& identity);
+
+/// What a drafter is and offers.
+struct Spec {
+  Geometry geometry;
+  Identity identity{};
+  Identity markov_identity{};
+  /// The highest position that a session may ask for.
+  std::uint32_t max_model_len = 1U << 20;
+  bool offers_greedy = true;
+  bool offers_margins = false;
+  bool offers_sampling = false;
+};
+
+}  // namespace dspark
