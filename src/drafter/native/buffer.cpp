@@ -1,0 +1,39 @@
+#include "drafter/native/buffer.hpp"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark::native {
+namespace {
+
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+constexpr std::size_t kLineFloats = kCacheLineBytes / sizeof(float);
+
+}  // namespace
+
+Buffer::Buffer(std::size_t bytes) {
+  const bool huge = bytes >= kHugePageBytes;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePageBytes : kCacheLineBytes, std::max(bytes, kCacheLineBytes)) != 0) {
+    throw ConfigError(
+        fmt::format("cannot allocate {} for the drafter; lower --window, --max-slots or --max-rows", mib_text(bytes)));
+  }
+  memory_.reset(static_cast<std::byte*>(memory));
+  // Only advice: small pages work too.
+  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+}
+
+RowBuffer::RowBuffer(std::size_t rows, std::size_t width) {
+  // An odd number of cache lines per row spreads a column over all the cache's sets.
+  const std::size_t stride = round_up(width, kRowPadding) | kLineFloats;
+  memory_ = Buffer(rows * stride * sizeof(float));
+  rows_ = {reinterpret_cast<float*>(memory_.data()), stride, rows};
+  std::fill_n(rows_.data, rows * stride, 0.0F);
+}
+
+}  // namespace dspark::native

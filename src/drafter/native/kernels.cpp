@@ -1,0 +1,222 @@
+#include "drafter/native/kernels.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <string>
+
+#include "dspark/error.hpp"
+
+// Highway includes this file again for each instruction set that is left.
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "drafter/native/kernels.cpp"
+#include <hwy/foreach_target.h>
+// These must follow foreach_target.h.
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include "drafter/native/multiply-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace dspark::native::HWY_NAMESPACE {
+namespace {
+
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr Floats kAll;
+/// For what is left of an array after its whole vectors.
+constexpr hn::CappedTag<float, 1> kOne;
+
+/// Calls `body(d, i)` for each whole vector of an array, then for each element left, with `d` the tag to use.
+template <typename Body>
+HWY_INLINE void for_lanes(std::size_t count, const Body& body) {
+  std::size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(kAll, i);
+  for (; i < count; ++i) body(kOne, i);
+}
+
+/// Highway's exp holds up to 88 and no further.
+template <typename D>
+HWY_INLINE hn::Vec<D> bounded_exp(D d, hn::Vec<D> x) {
+  return hn::Exp(d, hn::Min(hn::Max(x, hn::Set(d, -80.0F)), hn::Set(d, 80.0F)));
+}
+
+void widen(const std::byte* from, std::size_t count, float* to) {
+  for_lanes(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const hn::Rebind<std::uint16_t, decltype(d)> halves;
+    std::uint16_t aligned[kLanes];
+    std::memcpy(aligned, from + 2 * i, 2 * hn::Lanes(d));
+    const auto words = hn::PromoteTo(hn::RebindToUnsigned<decltype(d)>(), hn::LoadU(halves, aligned));
+    hn::StoreU(hn::BitCast(d, hn::ShiftLeft<16>(words)), d, to + i);
+  });
+}
+
+HWY_INLINE float dot(const float* a, const float* b, std::size_t count) {
+  Vector sums = hn::Zero(kAll);
+  std::size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums = hn::MulAdd(hn::LoadU(kAll, a + i), hn::LoadU(kAll, b + i), sums);
+  float sum = hn::GetLane(hn::SumOfLanes(kAll, sums));
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+bool normalize(const float* from, std::span<const float> weight, float epsilon, float* to) {
+  const float mean_square = dot(from, from, weight.size()) / static_cast<float>(weight.size());
+  const float scale = 1 / std::sqrt(mean_square + epsilon);
+  for_lanes(weight.size(), [=](auto d, std::size_t i) HWY_ATTR {
+    hn::StoreU(hn::LoadU(d, from + i) * hn::Set(d, scale) * hn::LoadU(d, &weight[i]), d, to + i);
+  });
+  return std::isfinite(mean_square);
+}
+
+void rotate(float* head, const float* turn, std::size_t half) {
+  for_lanes(half, [=](auto d, std::size_t i) HWY_ATTR {
+    const auto x = hn::LoadU(d, head + i);
+    const auto y = hn::LoadU(d, head + half + i);
+    const auto cosine = hn::LoadU(d, turn + i);
+    const auto sine = hn::LoadU(d, turn + half + i);
+    hn::StoreU(hn::NegMulAdd(y, sine, x * cosine), d, head + i);
+    hn::StoreU(hn::MulAdd(x, sine, y * cosine), d, head + half + i);
+  });
+}
+
+void swiglu(const float* gate, const float* up, std::size_t count, float* to) {
+  for_lanes(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const auto x = hn::LoadU(d, gate + i);
+    hn::StoreU(x / (hn::Set(d, 1.0F) + bounded_exp(d, hn::Neg(x))) * hn::LoadU(d, up + i), d, to + i);
+  });
+}
+
+void softmax(float* scores, std::size_t count) {
+  float highest = kLowest;
+  for_lanes(count, [&](auto d, std::size_t i) HWY_ATTR {
+    highest = std::max(highest, hn::GetLane(hn::MaxOfLanes(d, hn::LoadU(d, scores + i))));
+  });
+  float sum = 0;
+  for_lanes(count, [&](auto d, std::size_t i) HWY_ATTR {
+    const auto weights = bounded_exp(d, hn::LoadU(d, scores + i) - hn::Set(d, highest));
+    hn::StoreU(weights, d, scores + i);
+    sum += hn::GetLane(hn::SumOfLanes(d, weights));
+  });
+  for_lanes(count, [=](auto d, std::size_t i)
+                       HWY_ATTR { hn::StoreU(hn::LoadU(d, scores + i) / hn::Set(d, sum), d, scores + i); });
+}
+
+/// Keys make the outer loops, so that a window too large for the cache is read once for all queries.
+void attend(const Attention& head) {
+  const std::size_t width = head.head_dim;
+  const float scale = 1 / std::sqrt(static_cast<float>(width));
+  std::size_t column = 0;
+  for (const KeyRun& run : head.runs) {
+    for (std::size_t key = 0; key < run.keys.count; ++key, ++column) {
+      for (std::size_t query = 0; query < head.queries.count; ++query) {
+        head.scores[query][column] = scale * dot(head.queries[query], run.keys[key], width);
+      }
+    }
+  }
+  for (std::size_t query = 0; query < head.queries.count; ++query) {
+    softmax(head.scores[query], column);
+    std::fill_n(head.output[query], width, 0.0F);
+  }
+  column = 0;
+  for (const KeyRun& run : head.runs) {
+    for (std::size_t key = 0; key < run.values.count; ++key, ++column) {
+      for (std::size_t query = 0; query < head.queries.count; ++query) {
+        const float weight = head.scores[query][column];
+        const float* value = run.values[key];
+        float* to = head.output[query];
+        for_lanes(width, [=](auto d, std::size_t i) HWY_ATTR {
+          hn::StoreU(hn::MulAdd(hn::Set(d, weight), hn::LoadU(d, value + i), hn::LoadU(d, to + i)), d, to + i);
+        });
+      }
+    }
+  }
+}
+
+BestLogit best_logit(std::span<const float> logits) {
+  // Each lane keeps its own two best. `poison` stays 0 until it meets an infinity or a NaN.
+  Vector firsts = hn::Set(kAll, kLowest);
+  Vector seconds = firsts;
+  Vector poison = hn::Zero(kAll);
+  const std::size_t whole = logits.size() / kLanes * kLanes;
+  for (std::size_t i = 0; i < whole; i += kLanes) {
+    const Vector next = hn::LoadU(kAll, &logits[i]);
+    poison = hn::MulAdd(next, hn::Zero(kAll), poison);
+    seconds = hn::Max(seconds, hn::Min(firsts, next));
+    firsts = hn::Max(firsts, next);
+  }
+
+  std::array<float, 3 * kLanes> finalists{};
+  finalists.fill(kLowest);
+  hn::StoreU(firsts, kAll, finalists.data());
+  hn::StoreU(seconds, kAll, &finalists[kLanes]);
+  std::copy_n(logits.data() + whole, logits.size() - whole, &finalists[2 * kLanes]);
+  float first = kLowest;
+  float second = kLowest;
+  float any_poison = hn::GetLane(hn::SumOfLanes(kAll, poison));
+  for (const float next : finalists) {
+    any_poison += next * 0;
+    second = std::max(second, std::min(first, next));
+    first = std::max(first, next);
+  }
+  if (std::isnan(any_poison)) return {0, any_poison};
+
+  std::size_t id = 0;
+  while (id < whole && hn::AllFalse(kAll, hn::LoadU(kAll, &logits[id]) == hn::Set(kAll, first))) id += kLanes;
+  while (logits[id] != first) ++id;
+  return {static_cast<std::int32_t>(id), first - second};
+}
+
+}  // namespace
+
+constexpr Kernels kKernels = {
+    .name = HWY_TARGET == HWY_AVX3   ? "avx512"
+            : HWY_TARGET == HWY_AVX2 ? "avx2"
+            : HWY_TARGET == HWY_NEON ? "neon"
+                                     : "baseline",
+    .panel_width = kPanelWidth,
+    .multiply_bf16 = multiply_block<Bf16Block>,
+    .multiply_int8 = multiply_block<Int8Block>,
+    .attend = attend,
+    .widen = widen,
+    .dot = dot,
+    .normalize = normalize,
+    .rotate = rotate,
+    .swiglu = swiglu,
+    .best_logit = best_logit,
+};
+
+}  // namespace dspark::native::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace dspark::native {
+
+std::vector<Kernels> runnable_kernels() {
+  std::vector<Kernels> runnable;
+  const auto offer = [&](std::int64_t target, const Kernels* compiled) {
+    if (compiled != nullptr && (hwy::SupportedTargets() & target) != 0) runnable.push_back(*compiled);
+  };
+  offer(HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
+  offer(HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
+  // The compiler's own target needs no asking: plain C++ on x86-64, NEON on aarch64.
+  if (runnable.empty() || runnable.back().name != HWY_NAMESPACE::kKernels.name) {
+    runnable.push_back(HWY_NAMESPACE::kKernels);
+  }
+  return runnable;
+}
+
+Kernels choose_kernels(std::string_view name) {
+  std::string names;
+  for (const Kernels& kernels : runnable_kernels()) {
+    if (name.empty() || name == kernels.name) return kernels;
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", kernels.name);
+  }
+  throw ConfigError(fmt::format("--isa {} does not run on this CPU; give one of {}, or leave it out", name, names));
+}
+
+}  // namespace dspark::native
+#endif

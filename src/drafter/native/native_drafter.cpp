@@ -1,0 +1,142 @@
+#include "drafter/native/native_drafter.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "base/clock.hpp"
+#include "base/log.hpp"
+#include "drafter/native/backbone.hpp"
+#include "drafter/native/checkpoint.hpp"
+#include "drafter/native/heads.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark {
+namespace native {
+namespace {
+
+constexpr unsigned kMaxThreads = 1024;
+constexpr std::chrono::milliseconds kDefaultDeadline{50};
+
+unsigned thread_count(unsigned asked) {
+  if (asked > kMaxThreads)
+    throw ConfigError(fmt::format("--threads {} is too many; give at most {}", asked, kMaxThreads));
+  const unsigned cores = usable_cores();
+  if (asked > cores)
+    log::warn("--threads {} is more than the {} cores to be had, which slows every step", asked, cores);
+  return asked == 0 ? cores : asked;
+}
+
+/// The checkpoint fixes the model's shape, and the flags choose the rest.
+Spec describe(const Config& config, const SpecFlags& flags) {
+  Spec spec;
+  Geometry& geometry = spec.geometry;
+  geometry.hidden = static_cast<std::uint32_t>(config.hidden);
+  geometry.taps = config.taps;
+  geometry.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
+  geometry.noise_token = static_cast<std::uint32_t>(config.mask_token);
+  geometry.window = flags.window.value_or(geometry.window);
+  geometry.num_spec = flags.num_spec.value_or(static_cast<std::uint32_t>(config.block_size));
+  geometry.max_slots = flags.max_slots.value_or(geometry.max_slots);
+  geometry.max_rows = flags.max_rows.value_or(geometry.max_slots * geometry.window);
+  if (geometry.num_spec > config.block_size) {
+    throw ConfigError(fmt::format("--num-spec {0} is above the checkpoint's block_size of {1}; give at most {1}",
+                                  geometry.num_spec, config.block_size));
+  }
+  geometry.validate();
+  spec.offers_margins = true;
+  spec.offers_sampling = config.vocab_size >= kSupportSize;
+  return flags.reconcile(spec);
+}
+
+class NativeDrafter final : public Drafter {
+ public:
+  NativeDrafter(const NativeOptions& options, Checkpoint& checkpoint)
+      : spec_(describe(checkpoint.config(), options.flags)),
+        format_(options.weights),
+        machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads))},
+        weights_(load_weights(checkpoint, machine_, format_)),
+        backbone_(checkpoint.config(), spec_.geometry, weights_.backbone, machine_),
+        heads_(checkpoint.config(), spec_.geometry, weights_.heads, machine_),
+        max_model_len_(spec_.max_model_len) {
+    if (!options.flags.identity) spec_.identity = checkpoint.identity();
+  }
+
+  [[nodiscard]] Spec spec() const override { return spec_; }
+
+  void prepare(const Arena& /*arena*/) override {
+    time_round(1);
+    const Duration alone = time_round(1);
+    const std::uint32_t slots = spec_.geometry.max_slots;
+    const Duration full = slots == 1 ? alone : time_round(slots);
+    log::info("native drafter: {} weights, {}, {} threads; a step takes {} ms for one request and {} ms for {}",
+              format_name(), machine_.kernels.name, machine_.pool.size(), whole_ms(alone), whole_ms(full), slots);
+    if (full > kDefaultDeadline) {
+      log::warn(
+          "a step takes up to {} ms, longer than clients' default {} ms deadline; raise the deadline, or try "
+          "--weights int8, more --threads or fewer --max-slots",
+          whole_ms(full), kDefaultDeadline.count());
+    }
+  }
+
+  void begin_session(std::uint32_t max_model_len, Mode /*mode*/) override { max_model_len_ = max_model_len; }
+
+  void step(const Batch& batch) override { heads_.draft(batch, backbone_.run(batch, max_model_len_ - 1)); }
+
+  [[nodiscard]] std::string stats() override {
+    return fmt::format(R"({{"instruction_set": "{}", "threads": {}, "weights": "{}"}})", machine_.kernels.name,
+                       machine_.pool.size(), format_name());
+  }
+
+ private:
+  [[nodiscard]] std::string_view format_name() const { return format_ == WeightFormat::bf16 ? "bf16" : "int8"; }
+
+  /// A decode round on full windows, with a new row of zeros for each request that has room for one.
+  Duration time_round(std::uint32_t requests) {
+    const Geometry& geometry = spec_.geometry;
+    const std::int64_t anchor_pos = geometry.window;
+    std::vector<Entry> entries;
+    for (std::uint32_t slot = 0; slot < requests; ++slot) {
+      entries.push_back({.range = {0, anchor_pos},
+                         .first_pos = anchor_pos - 1,
+                         .anchor_pos = anchor_pos,
+                         .slot = slot,
+                         .row_count = slot < geometry.max_rows ? 1U : 0U,
+                         .wanted = geometry.num_spec});
+    }
+    const std::vector<std::byte> row(geometry.row_bytes());
+    std::vector<std::int32_t> ids(std::size_t{requests} * geometry.num_spec);
+    std::vector<float> confidences(ids.size());
+    std::vector<std::uint8_t> failed(requests);
+    Batch batch;
+    batch.entries = entries;
+    batch.rows = row;
+    batch.results.ids = ids;
+    batch.results.confidences = confidences;
+    batch.results.failed = failed;
+
+    const Time start = Clock::now();
+    step(batch);
+    return Clock::now() - start;
+  }
+
+  Spec spec_;
+  WeightFormat format_;
+  Machine machine_;
+  Weights weights_;
+  Backbone backbone_;
+  Heads heads_;
+  std::int64_t max_model_len_;
+};
+
+}  // namespace
+}  // namespace native
+
+std::unique_ptr<Drafter> make_native_drafter(const NativeOptions& options) {
+  native::Checkpoint checkpoint(options.directory);
+  return std::make_unique<native::NativeDrafter>(options, checkpoint);
+}
+
+}  // namespace dspark

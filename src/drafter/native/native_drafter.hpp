@@ -1,0 +1,29 @@
+// The DSpark model of DeepSeek's DeepSpec checkpoints, on the CPU.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "drafter/spec_flags.hpp"
+#include "dspark/drafter.hpp"
+
+namespace dspark {
+
+/// How the large matrices are held. Activations and sums are float32 with either.
+enum class WeightFormat { bf16, int8 };
+
+struct NativeOptions {
+  std::filesystem::path directory;
+  SpecFlags flags;
+  /// The thread that calls `step` counts as one. 0 means the cores that this process may use.
+  unsigned threads = 0;
+  WeightFormat weights = WeightFormat::bf16;
+  /// avx512, avx2, neon or baseline. Empty means the best that this CPU runs.
+  std::string instruction_set;
+};
+
+/// Loads the checkpoint and starts the threads. Throws ConfigError to refuse the checkpoint or an option.
+std::unique_ptr<Drafter> make_native_drafter(const NativeOptions& options);
+
+}  // namespace dspark

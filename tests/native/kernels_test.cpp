@@ -1,0 +1,190 @@
+// The kernels against plain double arithmetic, at sizes that leave every vector, panel and band ragged.
+#include "drafter/native/kernels.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "drafter/native/matrix.hpp"
+
+namespace dspark::native {
+namespace {
+
+class KernelsTest : public testing::TestWithParam<Kernels> {
+ protected:
+  RowBuffer random_rows(std::size_t rows, std::size_t width) {
+    RowBuffer buffer(rows, width);
+    for (std::size_t row = 0; row < rows; ++row) std::generate_n(buffer[row], width, [&] { return random(); });
+    return buffer;
+  }
+
+  std::vector<float> random_vector(std::size_t size) {
+    std::vector<float> values(size);
+    std::generate(values.begin(), values.end(), [&] { return random(); });
+    return values;
+  }
+
+  /// In [-1, 1].
+  Tensor random_tensor(std::size_t rows, std::size_t columns) {
+    std::vector<std::uint16_t> values(rows * columns);
+    for (std::uint16_t& value : values) value = to_bf16(random());
+    return {std::move(values), columns};
+  }
+
+  Machine machine_{GetParam(), ThreadPool(3)};
+  const Kernels& kernels_ = machine_.kernels;
+
+ private:
+  float random() { return std::uniform_real_distribution<float>(-1, 1)(engine_); }
+
+  std::mt19937 engine_{7};
+};
+
+double exact_dot(const float* a, const float* b, std::size_t count) {
+  double sum = 0;
+  for (std::size_t i = 0; i < count; ++i) sum += double{a[i]} * b[i];
+  return sum;
+}
+
+TEST_P(KernelsTest, ProductsMatchDoubleArithmetic) {
+  constexpr std::size_t kRows = 11;
+  constexpr std::size_t kPartRows = 53;
+  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::int8}) {
+    for (const std::size_t inputs : {1U, 3U, 255U, 256U, 257U, 770U}) {
+      const std::array parts = {random_tensor(kPartRows, inputs), random_tensor(kPartRows, inputs)};
+      const std::vector<float> bias = random_vector(2 * kPartRows);
+      const Matrix matrix(machine_, format, parts, bias);
+      const RowBuffer input = random_rows(kRows, inputs);
+      const RowBuffer once = random_rows(kRows, 2 * kPartRows);
+      const RowBuffer twice = random_rows(kRows, 2 * kPartRows);
+      matrix.multiply(input.first(kRows), once.first(kRows));
+      matrix.multiply(input.first(kRows), twice.first(kRows));
+      matrix.multiply_add(input.first(kRows), twice.first(kRows));
+
+      // An int8 weight is off by at most 1/254, evenly spread: this is six standard deviations of the sum.
+      const double tolerance = std::sqrt(inputs) * (format == WeightFormat::bf16 ? 1e-6 : 2.0 / 254);
+      const std::array weights = {parts[0].to_floats(), parts[1].to_floats()};
+      for (std::size_t row = 0; row < kRows; ++row) {
+        for (std::size_t output = 0; output < 2 * kPartRows; ++output) {
+          const float* weight_row = &weights.at(output / kPartRows)[output % kPartRows * inputs];
+          const double expected = exact_dot(weight_row, input[row], inputs) + bias[output];
+          ASSERT_NEAR(once[row][output], expected, tolerance) << inputs << " inputs";
+          ASSERT_NEAR(twice[row][output], 2 * expected, 2 * tolerance) << inputs << " inputs";
+        }
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, ARowsProductIsTheSameInAnyCompany) {
+  constexpr std::size_t kRows = 19;
+  constexpr std::size_t kInputs = 601;
+  constexpr std::size_t kOutputs = 200;
+  const RowBuffer input = random_rows(kRows, kInputs);
+  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::int8}) {
+    const Matrix matrix(machine_, format, std::array{random_tensor(kOutputs, kInputs)});
+    const RowBuffer alone(kRows, kOutputs);
+    for (std::size_t row = 0; row < kRows; ++row) matrix.multiply(input.slice(row, 1), alone.slice(row, 1));
+    for (std::size_t count = 2; count <= kRows; ++count) {
+      const RowBuffer together(count, kOutputs);
+      matrix.multiply(input.first(count), together.first(count));
+      for (std::size_t row = 0; row < count; ++row) {
+        ASSERT_TRUE(std::equal(alone[row], alone[row] + kOutputs, together[row])) << row << " of " << count;
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, AnInt8OutlierSparesOtherBandsAndZerosStayZeros) {
+  constexpr std::size_t kInputs = 2 * kMaxDepth;
+  std::vector<std::uint16_t> weights(2 * kInputs);
+  weights[0] = to_bf16(1000);
+  weights[kMaxDepth] = to_bf16(0.125F);
+  const Matrix matrix(machine_, WeightFormat::int8, std::array{Tensor(weights, kInputs)});
+  const RowBuffer input(1, kInputs);
+  const RowBuffer output(1, 2);
+  input[0][kMaxDepth] = 1;
+  matrix.multiply(input.first(1), output.first(1));
+  EXPECT_FLOAT_EQ(output[0][0], 0.125F);
+  EXPECT_EQ(output[0][1], 0);
+}
+
+TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {
+  constexpr std::size_t kQueries = 9;
+  constexpr std::size_t kKeys = 41;
+  for (const std::size_t width : {2U, 38U, 128U}) {
+    const RowBuffer queries = random_rows(kQueries, width);
+    const RowBuffer keys = random_rows(kKeys, width);
+    const RowBuffer values = random_rows(kKeys, width);
+    const RowBuffer scores(kQueries, kKeys);
+    const RowBuffer output = random_rows(kQueries, width);
+    const auto run = [&](std::size_t first, std::size_t count) {
+      return KeyRun{keys.slice(first, count), values.slice(first, count)};
+    };
+    kernels_.attend({queries.first(kQueries),
+                     {run(0, 34), run(34, 0), run(34, 7)},
+                     width,
+                     scores.first(kQueries),
+                     output.first(kQueries)});
+
+    for (std::size_t query = 0; query < kQueries; ++query) {
+      std::vector<double> sums(width);
+      double total = 0;
+      for (std::size_t key = 0; key < kKeys; ++key) {
+        const double weight = std::exp(exact_dot(queries[query], keys[key], width) / std::sqrt(width));
+        total += weight;
+        for (std::size_t i = 0; i < width; ++i) sums[i] += weight * values[key][i];
+      }
+      for (std::size_t i = 0; i < width; ++i) ASSERT_NEAR(output[query][i], sums[i] / total, 1e-6) << width;
+    }
+  }
+}
+
+TEST_P(KernelsTest, SwigluHoldsFarFromZero) {
+  const std::vector<float> gates = {-1e30F, -200, -20, -1, 0, 0.5F, 20, 200, 1e30F};
+  for (const float gate : gates) {
+    const std::vector<float> gate_row(19, gate);
+    const std::vector<float> up(19, 2);
+    std::vector<float> result(19);
+    kernels_.swiglu(gate_row.data(), up.data(), result.size(), result.data());
+    const double expected = 2 * double{gate} / (1 + std::exp(-double{gate}));
+    for (const float value : result) ASSERT_NEAR(value, expected, 1e-4 + 1e-6 * std::abs(expected)) << gate;
+  }
+}
+
+TEST_P(KernelsTest, BestLogitFindsAnyPairAndPrefersTheLowerId) {
+  constexpr std::int32_t kSize = 37;
+  for (std::int32_t first = 0; first < kSize; ++first) {
+    for (std::int32_t second = 0; second < kSize; ++second) {
+      if (first == second) continue;
+      std::vector<float> logits = random_vector(kSize);
+      *(logits.begin() + first) = 5;
+      *(logits.begin() + second) = 3;
+      ASSERT_EQ(kernels_.best_logit(logits).id, first);
+      ASSERT_EQ(kernels_.best_logit(logits).margin, 2);
+      *(logits.begin() + second) = 5;
+      ASSERT_EQ(kernels_.best_logit(logits).id, std::min(first, second));
+      ASSERT_EQ(kernels_.best_logit(logits).margin, 0);
+    }
+  }
+}
+
+TEST_P(KernelsTest, BestLogitSeesWhatIsNotFiniteAnywhere) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  for (const float bad : {std::numeric_limits<float>::quiet_NaN(), kInfinity, -kInfinity}) {
+    for (std::size_t at = 0; at < 37; ++at) {
+      std::vector<float> logits = random_vector(37);
+      logits[at] = bad;
+      ASSERT_TRUE(std::isnan(kernels_.best_logit(logits).margin)) << bad << " at " << at;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, KernelsTest, testing::ValuesIn(runnable_kernels()),
+                         [](const auto& test) { return std::string(test.param.name); });
+
+}  // namespace
+}  // namespace dspark::native

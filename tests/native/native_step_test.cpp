@@ -1,0 +1,115 @@
+// What a step does that no client can see. This program replaces the allocator, so it is a test binary of its own.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "drafter/native/kernels.hpp"
+#include "drafter/native/mapped_file.hpp"
+#include "drafter/native/native_drafter.hpp"
+#include "drafter/native/safetensors.hpp"
+
+namespace {
+
+std::atomic<std::size_t> allocations;
+
+}  // namespace
+
+// Out of line, or GCC pairs the malloc that it sees with a delete that it does not.
+[[gnu::noinline]] void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(bytes);
+}
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace dspark::native {
+namespace {
+
+/// A case of a fixture as a batch: greedy in slot 0, and sampled in slot 1.
+class Case {
+ public:
+  Case(const TensorTable& tensors, const std::string& key, const Geometry& geometry)
+      : rows_(1),
+        ids_(std::size_t{2} * geometry.num_spec),
+        confidences_(ids_.size()),
+        margins_(ids_.size()),
+        support_(ids_.size() * kSupportSize),
+        q_(support_.size()) {
+    // One byte in, since the worker promises no alignment.
+    const StoredTensor& rows = tensors.at(key + ".rows");
+    rows_.insert(rows_.end(), rows.bytes.begin(), rows.bytes.end());
+    const auto count = static_cast<std::uint32_t>(rows.shape.front());
+    const std::int64_t first = load<std::int32_t>(tensors.at(key + ".first_position").bytes);
+    entries_.fill({.range = {first, first + count},
+                   .first_pos = first,
+                   .anchor_pos = first + count,
+                   .row_count = count,
+                   .wanted = geometry.num_spec,
+                   .anchor_token = load<std::int32_t>(tensors.at(key + ".anchor_token").bytes)});
+    entries_[1].slot = 1;
+    entries_[1].sample = 1;
+  }
+
+  Batch batch() {
+    return {1, true, entries_, Bytes(rows_).subspan(1), {ids_, confidences_, margins_, support_, q_, failed_}};
+  }
+
+ private:
+  std::array<Entry, 2> entries_;
+  std::vector<std::byte> rows_;
+  std::vector<std::int32_t> ids_;
+  std::vector<float> confidences_;
+  std::vector<float> margins_;
+  std::vector<std::int32_t> support_;
+  std::vector<float> q_;
+  std::array<std::uint8_t, 2> failed_{};
+};
+
+class NativeStep : public testing::TestWithParam<const char*> {};
+
+TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
+  NativeOptions options;
+  options.directory = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
+  options.flags.window = 512;  // More than any case has rows.
+  options.threads = 2;
+  const MappedFile file(options.directory / "cases.safetensors");
+  const TensorTable tensors = parse_safetensors(file.bytes());
+
+  for (const Kernels& kernels : runnable_kernels()) {
+    options.instruction_set = kernels.name;
+    const std::size_t before_load = allocations;
+    const std::unique_ptr<Drafter> drafter = make_native_drafter(options);
+    ASSERT_GT(allocations, before_load) << "allocations are not being counted";
+    const Geometry geometry = drafter->spec().geometry;
+
+    for (const auto& [name, expected] : tensors) {
+      if (!name.ends_with(".draft_ids")) continue;
+      const std::string key = name.substr(0, name.find('.'));
+      SCOPED_TRACE(key + " on " + options.instruction_set);
+      Case inputs(tensors, key, geometry);
+      const Batch batch = inputs.batch();
+      const std::size_t before_step = allocations;
+      drafter->step(batch);
+      EXPECT_EQ(allocations, before_step);
+
+      EXPECT_EQ(batch.results.failed[0] + batch.results.failed[1], 0);
+      const Bytes margins = tensors.at(key + ".margins").bytes;
+      for (std::size_t i = 0; i < geometry.num_spec; ++i) {
+        EXPECT_EQ(batch.results.ids[i], load<std::int32_t>(expected.bytes, 4 * i));
+        EXPECT_NEAR(batch.results.margins[i], load<float>(margins, 4 * i), 0.01);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, NativeStep, testing::Values("vanilla", "gated", "rnn", "dflash", "bias_plainconf"),
+                         [](const auto& test) { return test.param; });
+
+}  // namespace
+}  // namespace dspark::native
