@@ -25,7 +25,7 @@ struct Range {
 
 /// One request's part of a step.
 struct Entry {
-  /// The positions that are valid once the new rows are stored: never empty, at most a window, and ending at the
+  /// The positions that are valid once the new rows are stored: at most a window, perhaps none, ending at the
   /// anchor. Whatever else the drafter holds for the slot is stale, so a rollback needs no call of its own.
   Range range;
   /// The position of the first new row. The new rows run up to the anchor.

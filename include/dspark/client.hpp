@@ -1,0 +1,142 @@
+// The engine's side of dspark-v1. docs/client.md walks through it.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "dspark/drafter.hpp"
+
+namespace dspark {
+
+struct ClientOptions {
+  /// tcp://, o1tcp://, o1rdma:// or rdma:// and HOST:PORT. A bare HOST:PORT takes the best that works.
+  std::string endpoint = "127.0.0.1:18620";
+  /// The geometry, identities and position limit that the worker must accept.
+  Spec spec;
+  Mode mode = Mode::greedy;
+  bool want_margins = false;
+  /// Shown in the worker's log.
+  std::string name = "dsparkd-client";
+  std::chrono::microseconds deadline{50'000};
+  /// For rounds that prefill or resync. If it is shorter than `deadline`, that one counts.
+  std::chrono::microseconds bulk_deadline{500'000};
+  /// For one attempt to connect, and again for its HELLO.
+  std::chrono::microseconds connect_timeout{1'000'000};
+  /// How long `draft` and `wait` poll before they sleep.
+  std::chrono::microseconds spin{1'000};
+};
+
+/// One request's part of a round. The anchor's position is the end of the rows appended.
+struct Ask {
+  std::uint32_t slot = 0;
+  /// Leave it out for a prefill chunk that is not the last: the rows are stored and nothing is drafted.
+  std::optional<std::int32_t> anchor_token;
+  /// How many drafts; 0 for all. A sampled session always drafts all.
+  std::uint8_t wanted = 0;
+  /// How many drafts the engine verified last round, for the worker's acceptance figures.
+  std::uint8_t verified = 0;
+  /// In a sampled session: draw the drafts with this seed. Otherwise they are the best tokens.
+  bool sample = false;
+  std::int64_t seed = 0;
+};
+
+/// All but the first two mean "no drafts this round". The engine carries on, and the client catches the worker up.
+enum class Outcome {
+  drafted,
+  stored,
+  disconnected,
+  timeout,
+  breaker_open,
+  /// It did not fit the worker's row limit, and goes first next round.
+  deferred,
+  worker_error,
+  bad_reply,
+  /// The slot was released while the round was in flight.
+  released,
+  /// The worker can never serve this client. `Client::status` says why.
+  disabled,
+};
+
+std::string_view to_string(Outcome outcome);
+
+/// The arrays are empty unless the outcome is `drafted`, and valid until the next round begins.
+struct Drafts {
+  Outcome outcome = Outcome::disconnected;
+  /// How many rows the worker drafted from.
+  std::uint32_t window_rows = 0;
+  std::span<const std::int32_t> ids;
+  std::span<const float> confidences;
+  /// If wanted and offered.
+  std::span<const float> margins;
+  /// For a sampled ask, `kSupportSize` values per draft: the distribution that it was drawn from.
+  std::span<const std::int32_t> support;
+  std::span<const float> q;
+};
+
+struct Round {
+  /// In the order of the asks.
+  std::span<const Drafts> drafts;
+  /// From the worker's receiving the request to its sending the reply.
+  std::uint32_t worker_us = 0;
+};
+
+struct Resumption {
+  /// The slot is decoding again, and needs no rows before its next ask.
+  bool anchored = false;
+  /// Otherwise it is in prefill, and needs the rows from this position on.
+  std::int64_t prefill_from = 0;
+};
+
+struct ClientStatus {
+  bool connected = false;
+  bool disabled = false;
+  /// The endpoint in use and why, or why there is none.
+  std::string detail;
+};
+
+/// For one thread at a time. A call that is wrong for its slot's phase throws UsageError and changes nothing; trouble
+/// with the worker or the network never throws.
+class Client {
+ public:
+  /// Connects in the background. Throws ConfigError for bad options.
+  explicit Client(const ClientOptions& options);
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
+
+  /// Returns as soon as it is connected or disabled. Rounds need not wait for this.
+  ClientStatus wait_ready(std::chrono::microseconds timeout);
+  ClientStatus status() { return wait_ready({}); }
+  void set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline);
+
+  /// Gives a free slot to a new request, which starts in prefill. Its first ask with an anchor starts it decoding.
+  void admit(std::uint32_t slot);
+  /// Gives the pinned memory to write the rows of `row_count` positions into, at most a window, before the next round.
+  /// They replace any from `first_pos` on. Only prefill may leave a gap. Not for a slot whose round is in flight.
+  std::span<std::byte> append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count);
+  /// For a request that comes back, after preemption or a restore, with its anchor at `anchor_pos`.
+  Resumption resume(std::uint32_t slot, std::int64_t anchor_pos);
+  /// For a request that has completed or been cancelled.
+  void release(std::uint32_t slot);
+
+  /// A whole round on this thread.
+  const Round& draft(std::span<const Ask> asks);
+  /// Begins a round and returns at once; the send goes on by itself. Collect it before the next.
+  void submit(std::span<const Ask> asks);
+  /// Null while the round is in flight.
+  const Round* poll();
+  const Round& wait();
+
+  /// The worker's STATS as JSON; nothing if it does not answer by the bulk deadline. Between rounds only.
+  std::optional<std::string> worker_stats();
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace dspark

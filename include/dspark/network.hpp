@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dspark {
+
+enum class TcpIo { automatic, uring, sockets };
+enum class RdmaUse { automatic, require, off };
+
+/// The settings of the built-in transport. Each is the `dsparkd serve` flag of the same name.
+struct NetworkOptions {
+  /// HOST:PORT. Port 0 picks a free one.
+  std::vector<std::string> listen = {"127.0.0.1:18620"};
+  /// The networks that may connect, in CIDR notation. Empty lets all in, and rules out a wildcard address.
+  std::vector<std::string> allow;
+  TcpIo tcp_io = TcpIo::automatic;
+  RdmaUse rdma = RdmaUse::automatic;
+  std::string rdma_device;
+  std::optional<std::uint32_t> gid_index;
+  std::uint8_t traffic_class = 0;
+  std::uint32_t max_connections = 4;
+  /// How long the data thread keeps polling after a request before it sleeps.
+  std::chrono::milliseconds spin{500};
+};
+
+}  // namespace dspark

@@ -1,0 +1,28 @@
+// The statuses of dspark-v1, with their values on the wire.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace dspark {
+
+enum class FrameStatus : std::int32_t {
+  ok,
+  bad_version,
+  identity_mismatch,
+  config_mismatch,
+  no_session,
+  stale_seq,
+  malformed,
+  capacity,
+  internal,
+  unsupported_op,
+};
+
+enum class EntryStatus : std::uint16_t { ok, partial_window, stale_generation, bad_entry, internal };
+
+/// The enumerator's name, or "unknown".
+std::string_view to_string(FrameStatus status);
+std::string_view to_string(EntryStatus status);
+
+}  // namespace dspark

@@ -1,0 +1,62 @@
+// How messages reach a server. The built-in transport speaks TCP and RDMA; implement this to serve over anything else.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "dspark/arena.hpp"
+
+namespace dspark {
+
+/// Nonzero, and never used twice.
+using ConnectionId = std::uint64_t;
+
+enum class Scheme : std::uint8_t { custom, tcp, o1tcp, o1rdma, rdma };
+
+std::string_view to_string(Scheme scheme);
+
+struct MessageLimits {
+  std::uint32_t request_bytes = 0;
+  std::uint32_t reply_bytes = 0;
+};
+
+struct Request {
+  ConnectionId connection = 0;
+  Scheme scheme = Scheme::custom;
+  /// Lies in the arena and stays unchanged until the request is answered or its connection closed.
+  std::span<const std::byte> message;
+  /// Room for `MessageLimits::reply_bytes`.
+  std::span<std::byte> reply;
+};
+
+/// `arena_bytes` and `open` are called while the server starts, `wake` from any thread, and the rest by the data
+/// thread, which answers or closes each request before it receives the next.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual std::size_t arena_bytes(MessageLimits limits) const = 0;
+  virtual void open(MessageLimits limits, const Arena& arena) = 0;
+
+  /// Waits for a request. Gives nothing if `wake` was called since the last return, or a connection has ended.
+  virtual std::optional<Request> receive() = 0;
+  /// Answers the request last received with the first `bytes` of its `reply`.
+  virtual void send(std::size_t bytes) = 0;
+  /// Does nothing if the connection has already ended.
+  virtual void close(ConnectionId connection) = 0;
+  virtual void wake() = 0;
+
+  /// This connection now holds the session: never evict it to make room for another.
+  virtual void protect(ConnectionId /*connection*/) {}
+  [[nodiscard]] virtual bool is_open(ConnectionId /*connection*/) const { return true; }
+  /// The data thread's last call.
+  virtual void shut_down() {}
+};
+
+}  // namespace dspark

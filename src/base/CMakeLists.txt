@@ -1,0 +1,5 @@
+find_package(spdlog 1.10 CONFIG REQUIRED)
+
+dspark_library(dspark_base
+  SOURCES fd.cpp log.cpp memory.cpp text.cpp
+  LINKS spdlog::spdlog Threads::Threads)

@@ -1,0 +1,105 @@
+#include "base/log.hpp"
+
+#include <spdlog/async_logger.h>
+#include <spdlog/details/null_mutex.h>
+#include <spdlog/details/thread_pool.h>
+#include <spdlog/sinks/base_sink.h>
+
+#include <climits>
+
+#include "base/fd.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark::log {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kQueuedLines = 256;
+constexpr std::array<std::string_view, 5> kLevelNames = {"debug", "info", "warn", "error", "off"};
+constexpr std::array kSpdlogLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
+                                      spdlog::level::err, spdlog::level::off};
+
+/// Unlike spdlog's own sinks it gives up on a full pipe, which would otherwise hang the process at exit.
+class StderrSink final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
+ public:
+  Event flushed;
+
+ private:
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    spdlog::memory_buf_t line;
+    formatter_->format(message, line);
+    for (std::string_view rest{line.data(), line.size()}; !rest.empty();) {
+      pollfd out{STDERR_FILENO, POLLOUT, 0};
+      stuck_ = !poll_until({&out, 1}, Clock::now() + (stuck_ ? 0ms : 200ms));
+      if (stuck_) return;
+      const ssize_t written = ::write(STDERR_FILENO, rest.data(), std::min<std::size_t>(rest.size(), PIPE_BUF));
+      if (written <= 0) return;
+      rest.remove_prefix(static_cast<std::size_t>(written));
+    }
+  }
+  void flush_() override { flushed.signal(); }
+
+  bool stuck_ = false;
+};
+
+struct Output {
+  Output() {
+    const SignalsBlocked for_the_new_thread;
+    pool = std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
+    logger = std::make_shared<spdlog::async_logger>("", sink, pool, spdlog::async_overflow_policy::overrun_oldest);
+    logger->set_pattern("%Y-%m-%dT%H:%M:%S.%eZ %l: %v", spdlog::pattern_time_type::utc);
+  }
+
+  std::shared_ptr<StderrSink> sink = std::make_shared<StderrSink>();
+  std::shared_ptr<spdlog::details::thread_pool> pool;
+  std::shared_ptr<spdlog::async_logger> logger;
+};
+
+/// Never destroyed: other threads may log during exit, and a forked child has no thread to join.
+Output& output() {
+  static auto* const instance = new Output;
+  return *instance;
+}
+
+}  // namespace
+
+void set_level(std::string_view name) {
+  const auto* found = std::find(kLevelNames.begin(), kLevelNames.end(), name);
+  if (found == kLevelNames.end()) {
+    throw ConfigError(fmt::format("'{}' is not a log level; use debug, info, warn, error or off", printable(name)));
+  }
+  output().logger->set_level(kSpdlogLevels.at(static_cast<std::size_t>(found - kLevelNames.begin())));
+}
+
+void write(Level level, std::string_view line) {
+  output().logger->log(kSpdlogLevels.at(static_cast<std::size_t>(level)), spdlog::string_view_t{line});
+}
+
+void flush() {
+  output().sink->flushed.clear();
+  output().logger->flush();
+  std::ignore = output().sink->flushed.wait_until(Clock::now() + 1s);
+}
+
+bool Limited::admit() {
+  constexpr std::int64_t kPeriodMs = 10'000;
+  constexpr std::uint64_t kLinesPerPeriod = 10;
+  const std::int64_t now_ms = whole_ms(Clock::now().time_since_epoch());
+  if (now_ms - period_start_ms_ >= kPeriodMs) {
+    period_start_ms_ = now_ms;
+    seen_in_period_ = 0;
+  }
+  if (seen_in_period_++ < kLinesPerPeriod) return true;
+  ++suppressed_;
+  return false;
+}
+
+void Limited::emit(std::string line) {
+  if (const std::uint64_t count = suppressed_.exchange(0)) line += fmt::format(" ({} similar lines left out)", count);
+  write(level_, line);
+}
+
+}  // namespace dspark::log

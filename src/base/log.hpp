@@ -1,0 +1,55 @@
+// Logging to standard error. A caller never waits for the output: lines are queued, and dropped if nobody reads them.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+namespace dspark::log {
+
+enum class Level { debug, info, warn, error, off };
+
+/// Throws ConfigError for a name that is not a level.
+void set_level(std::string_view name);
+void write(Level level, std::string_view line);
+/// Waits, for a second at most, until the queued lines are out.
+void flush();
+
+template <typename... Args>
+void info(fmt::format_string<Args...> format, Args&&... args) {
+  write(Level::info, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <typename... Args>
+void warn(fmt::format_string<Args...> format, Args&&... args) {
+  write(Level::warn, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <typename... Args>
+void error(fmt::format_string<Args...> format, Args&&... args) {
+  write(Level::error, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// For lines that a peer or a drafter can cause at will: ten pass in ten seconds, and the next says how many did not.
+class Limited {
+ public:
+  explicit constexpr Limited(Level level) : level_(level) {}
+
+  template <typename... Args>
+  void operator()(fmt::format_string<Args...> format, Args&&... args) {
+    if (admit()) emit(fmt::format(format, std::forward<Args>(args)...));
+  }
+
+ private:
+  bool admit();
+  void emit(std::string line);
+
+  Level level_;
+  std::atomic<std::int64_t> period_start_ms_{0};
+  std::atomic<std::uint64_t> seen_in_period_{0};
+  std::atomic<std::uint64_t> suppressed_{0};
+};
+
+}  // namespace dspark::log

@@ -1,0 +1,120 @@
+#include "base/memory.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include "base/text.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark {
+namespace {
+
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+void* map_or_throw(void* at, std::size_t bytes, int protection, int flags, int fd, std::size_t offset = 0) {
+  void* start = ::mmap(at, bytes, protection, flags, fd, static_cast<off_t>(offset));
+  if (start == MAP_FAILED) {
+    throw ConfigError(fmt::format("cannot map {} of memory: {}; use fewer rows, slots or connections", mib_text(bytes),
+                                  errno_text()));
+  }
+  return start;
+}
+
+/// Touching more than the machine has would summon the OOM killer instead of failing.
+void require_fits_machine(std::size_t bytes) {
+  const std::size_t machine_bytes = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes();
+  if (bytes <= machine_bytes) return;
+  throw ConfigError(fmt::format("the buffers need {} but this machine has {}; use fewer rows, slots or connections",
+                                mib_text(bytes), mib_text(machine_bytes)));
+}
+
+/// Takes the page faults now, after asking for huge pages, so that no round takes them.
+void touch(MutableBytes memory) {
+  ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
+  if (::madvise(memory.data(), memory.size(), MADV_POPULATE_WRITE) == 0) return;
+  for (std::size_t at = 0; at < memory.size(); at += page_bytes()) {
+    std::ignore = *static_cast<volatile std::byte*>(&memory[at]);
+  }
+}
+
+Fd huge_page_file(std::size_t bytes) {
+  Fd file(::memfd_create("dspark-arena", MFD_CLOEXEC | MFD_HUGETLB));
+  return file && ::fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) == 0 ? std::move(file) : Fd{};
+}
+
+}  // namespace
+
+std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+void Mapping::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes); }
+
+Mapping::Mapping(void* start, std::size_t bytes) : start_(static_cast<std::byte*>(start), Unmap{bytes}) {}
+
+Mapping Mapping::of_file(int fd, std::size_t bytes) {
+  Mapping mapping(map_or_throw(nullptr, bytes, kReadWrite, MAP_SHARED, fd), bytes);
+  touch(mapping.bytes());
+  return mapping;
+}
+
+Mapping Mapping::anonymous(std::size_t bytes) {
+  require_fits_machine(bytes);
+  Mapping mapping(map_or_throw(nullptr, bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1), bytes);
+  touch(mapping.bytes());
+  return mapping;
+}
+
+Mapping Mapping::mirrored_rings(std::size_t count, std::size_t ring_bytes) {
+  const Fd file = make_memory_file("dspark-rings", count * ring_bytes);
+  const std::size_t bytes = 2 * count * ring_bytes;
+  Mapping mapping(map_or_throw(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1), bytes);
+  for (std::size_t view = 0; view < 2 * count; ++view) {
+    map_or_throw(&mapping.bytes()[view * ring_bytes], ring_bytes, kReadWrite, MAP_SHARED | MAP_FIXED, file.get(),
+                 view / 2 * ring_bytes);
+  }
+  touch(mapping.bytes());
+  return mapping;
+}
+
+Fd make_memory_file(const char* name, std::size_t bytes) {
+  require_fits_machine(bytes);
+  Fd file = checked_fd(::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create");
+  if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    throw ConfigError(fmt::format("cannot make a buffer of {}: {}; raise `ulimit -f`", mib_text(bytes), errno_text()));
+  }
+  ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW);
+  return file;
+}
+
+Arena make_arena(std::size_t bytes) {
+  Fd file = huge_page_file(round_up(bytes, kHugePageBytes));
+  return adopt_arena(file ? std::move(file) : make_memory_file("dspark-arena", round_up(bytes, page_bytes())));
+}
+
+Arena adopt_arena(Fd file) {
+  struct Owner {
+    Mapping mapping;
+    Fd file;
+  };
+  struct stat status {};
+  ::fstat(file.get(), &status);
+  Mapping mapping = Mapping::of_file(file.get(), static_cast<std::size_t>(status.st_size));
+  const auto owner = std::make_shared<Owner>(Owner{std::move(mapping), std::move(file)});
+  return {owner->mapping.bytes(), owner->file.get(), owner};
+}
+
+bool lock_in_memory(Bytes memory) { return ::mlock(memory.data(), memory.size()) == 0; }
+
+std::string memlock_advice(std::size_t needed_bytes) {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_MEMLOCK, &limit);
+  return fmt::format(
+      "{} must be locked in memory and the limit is {}; set LimitMEMLOCK=infinity under systemd, "
+      "--ulimit memlock=-1 under Docker, or `ulimit -l unlimited` in a shell",
+      mib_text(needed_bytes), limit.rlim_cur == RLIM_INFINITY ? "unlimited" : mib_text(limit.rlim_cur));
+}
+
+}  // namespace dspark

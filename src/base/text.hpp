@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cerrno>
+#include <charconv>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace dspark {
+
+/// A peer's bytes as plain ASCII, safe in a log line, JSON or a label. Other bytes become \xNN.
+std::string printable(std::string_view untrusted);
+
+std::string errno_text(int code = errno);
+
+/// For messages: "64.1 MiB".
+std::string mib_text(std::size_t bytes);
+
+/// The whole of `text` as a decimal number that fits T.
+template <typename T>
+std::optional<T> parse_number(std::string_view text) {
+  T value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc{} && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
+}
+
+/// Without the white space at either end, which includes the no-break spaces that text gets from web pages.
+constexpr std::string_view trimmed(std::string_view text) {
+  for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
+    for (const std::string_view space : {" ", "\t", "\r", "\n", "\u00A0"}) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return text;
+}
+
+/// The text before and after the first `separator`. Without one, all of it comes before.
+constexpr std::pair<std::string_view, std::string_view> split_once(std::string_view text, char separator) {
+  const std::size_t at = text.find(separator);
+  return {text.substr(0, at), at == std::string_view::npos ? std::string_view{} : text.substr(at + 1)};
+}
+
+}  // namespace dspark

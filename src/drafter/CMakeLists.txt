@@ -1,0 +1,6 @@
+dspark_library(dspark_drafter
+  SOURCES hash_rule.cpp sampler.cpp spec_flags.cpp test_drafters.cpp
+  LINKS dspark_protocol)
+
+add_subdirectory(child)
+add_subdirectory(native)

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "drafter/child/supervisor.hpp"
+
+namespace dspark::child {
+
+/// A drafter in another process, as the data thread sees it. While that process is away, so is the drafter.
+class ChildDrafter final : public Drafter {
+ public:
+  explicit ChildDrafter(ChildOptions options) : supervisor_(std::move(options)) {}
+
+  Supervisor& supervisor() { return supervisor_; }
+
+  [[nodiscard]] Spec spec() const override { return generation_ ? generation_->spec : supervisor_.first_spec(); }
+  void prepare(const Arena& arena) override;
+  void begin_session(std::uint32_t max_model_len, Mode mode) override;
+  /// Travels with the next call.
+  void reset(std::uint32_t slot) override { call_.reset_slots |= 1U << slot; }
+  void step(const Batch& batch) override;
+  [[nodiscard]] std::string stats() override;
+  [[nodiscard]] std::uint64_t incarnation() override;
+
+ private:
+  /// False if the call failed. The supervisor logs why.
+  bool call(Op op);
+
+  Supervisor supervisor_;
+  Bytes arena_;
+  std::shared_ptr<Generation> generation_;
+  Call call_{};
+  std::uint64_t call_count_ = 0;
+  int failures_in_a_row_ = 0;
+};
+
+}  // namespace dspark::child

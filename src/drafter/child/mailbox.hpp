@@ -1,0 +1,83 @@
+// The shared memory that calls to a child drafter cross in. docs/child-protocol.md has the layout.
+#pragma once
+
+#include <atomic>
+
+#include "base/memory.hpp"
+#include "dspark/drafter.hpp"
+
+namespace dspark::child {
+
+enum class Op : std::uint32_t { step = 1, begin_session, stats };
+enum class Outcome : std::uint32_t { ok, request_error, backend_error };
+
+/// One direction's signal, on a cache line of its own.
+struct alignas(64) Bell {
+  /// The number of the latest call, or of the latest answer.
+  std::atomic<std::uint64_t> count;
+  /// The listener is, or is about to be, asleep on the eventfd.
+  std::atomic<std::uint32_t> listener_asleep;
+};
+
+struct alignas(64) Call {
+  Op op;
+  /// A bit for each slot to forget before the call.
+  std::uint32_t reset_slots;
+  std::uint32_t max_model_len;
+  Mode mode;
+  std::uint64_t step_id;
+  /// Within the arena.
+  std::uint64_t rows_offset;
+  std::uint64_t rows_bytes;
+  std::uint32_t entry_count;
+  std::uint32_t want_margins;
+};
+
+struct alignas(64) Answer {
+  std::uint64_t generation;
+  Outcome outcome;
+  std::uint32_t stats_bytes;
+};
+
+struct Layout {
+  Bell called;
+  Bell answered;
+  Call call;
+  Answer answer;
+  std::array<Entry, kMaxSlots> entries;
+  std::array<std::uint8_t, 64> failed;
+  std::array<char, 16384> stats;
+  // The result arrays follow.
+};
+static_assert(sizeof(Entry) == 64 && offsetof(Layout, entries) == 256 && sizeof(Layout) == 18752);
+
+class Mailbox {
+ public:
+  struct Files {
+    Fd memory;
+    Fd call_event;
+    Fd answer_event;
+  };
+  static Files make_files(const Geometry& geometry);
+
+  Mailbox(Files files, const Geometry& geometry);
+
+  [[nodiscard]] Layout& layout() const { return *reinterpret_cast<Layout*>(memory_.bytes().data()); }
+  [[nodiscard]] Results results(std::size_t entry_count, Mode mode) const;
+  [[nodiscard]] const Files& files() const { return files_; }
+
+  void ring_call(std::uint64_t number) const;
+  void ring_answer(std::uint64_t number) const;
+  /// Both wait for the count to leave `seen`: polling for `spin`, then asleep. False if the deadline passes or
+  /// `stop_fd` turns readable first.
+  [[nodiscard]] bool await_call(std::uint64_t seen, Duration spin, int stop_fd) const;
+  [[nodiscard]] bool await_answer(std::uint64_t seen, Duration spin, Time deadline, int stop_fd) const;
+
+ private:
+  Files files_;
+  std::size_t num_spec_;
+  std::size_t positions_;
+  Mapping memory_;
+};
+
+}  // namespace dspark::child

@@ -1,0 +1,124 @@
+#include "drafter/child/process.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "base/text.hpp"
+#include "drafter/child/lines.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark::child {
+namespace {
+
+constexpr const char* kGone = "it has gone";
+
+class SpawnSettings {
+ public:
+  explicit SpawnSettings(int control_fd) {
+    posix_spawn_file_actions_init(&files_);
+    posix_spawn_file_actions_adddup2(&files_, control_fd, kControlFd);
+    posix_spawn_file_actions_adddup2(&files_, STDERR_FILENO, STDOUT_FILENO);
+    posix_spawn_file_actions_addopen(&files_, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    // A group of its own keeps the terminal's Ctrl-C from it, and lets us kill whatever it starts.
+    posix_spawnattr_init(&attributes_);
+    posix_spawnattr_setflags(&attributes_, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+    sigset_t signals;
+    sigemptyset(&signals);
+    posix_spawnattr_setsigmask(&attributes_, &signals);
+    sigaddset(&signals, SIGPIPE);
+    posix_spawnattr_setsigdefault(&attributes_, &signals);
+  }
+  SpawnSettings(const SpawnSettings&) = delete;
+  SpawnSettings& operator=(const SpawnSettings&) = delete;
+  ~SpawnSettings() {
+    posix_spawn_file_actions_destroy(&files_);
+    posix_spawnattr_destroy(&attributes_);
+  }
+
+  int spawn(const std::vector<std::string>& command) {
+    std::vector<char*> arguments(command.size() + 1);
+    for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
+    pid_t pid = 0;
+    if (const int error = ::posix_spawnp(&pid, arguments[0], &files_, &attributes_, arguments.data(), environ)) {
+      throw ConfigError(fmt::format("cannot run {}: {}; check --python or --drafter", command[0], errno_text(error)));
+    }
+    return pid;
+  }
+
+ private:
+  posix_spawn_file_actions_t files_{};
+  posix_spawnattr_t attributes_{};
+};
+
+}  // namespace
+
+Process::Process(const std::vector<std::string>& command) {
+  std::array<int, 2> ends = {-1, -1};
+  ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
+  control_ = checked_fd(ends[0], "socketpair");
+  const Fd theirs(ends[1]);
+  pid_ = SpawnSettings(theirs.get()).spawn(command);
+  // Where this fails, as before Linux 5.3, the socket's closing still tells.
+  exited_ = Fd(static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0)));
+}
+
+void Process::send(std::string_view line, std::span<const int> descriptors) {
+  iovec data{const_cast<char*>(line.data()), line.size()};
+  std::vector<char> rights(CMSG_SPACE(descriptors.size_bytes()));
+  msghdr message{};
+  message.msg_iov = &data;
+  message.msg_iovlen = 1;
+  if (!descriptors.empty()) {
+    message.msg_control = rights.data();
+    message.msg_controllen = rights.size();
+    const cmsghdr header{CMSG_LEN(descriptors.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
+    std::memcpy(rights.data(), &header, sizeof header);
+    std::memcpy(&rights[CMSG_LEN(0)], descriptors.data(), descriptors.size_bytes());
+  }
+  if (::sendmsg(control_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL) != std::ssize(line))
+    throw std::runtime_error(kGone);
+}
+
+std::optional<std::string> Process::read_line() {
+  for (;;) {
+    const std::size_t end = unread_.find('\n');
+    if (std::min(end, unread_.size()) > kMaxLineBytes) throw std::runtime_error("it wrote a line of over 64 KiB");
+    if (end != std::string::npos) {
+      std::string line = unread_.substr(0, end);
+      unread_.erase(0, end + 1);
+      return line;
+    }
+    const bool has_exited = is_readable(exit_fd());
+    std::array<char, 4096> chunk{};
+    const ssize_t bytes = ::recv(control_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
+    if (bytes < 0 && errno == EAGAIN && !has_exited) return {};
+    if (bytes <= 0) throw std::runtime_error(kGone);
+    unread_.append(chunk.data(), static_cast<std::size_t>(bytes));
+  }
+}
+
+std::string Process::end(Duration grace) {
+  if (pid_ == 0) return {};
+  ::shutdown(control_.get(), SHUT_RDWR);
+  pollfd exited{exit_fd(), POLLIN, 0};
+  poll_until({&exited, 1}, Clock::now() + grace);
+  // It is not reaped yet, so its id cannot have gone to another process.
+  ::kill(-pid_, SIGKILL);
+  ::kill(pid_, SIGKILL);
+  int status = 0;
+  while (::waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
+  }
+  pid_ = 0;
+  return WIFSIGNALED(status) ? fmt::format("signal {}", WTERMSIG(status))
+                             : fmt::format("status {}", WEXITSTATUS(status));
+}
+
+}  // namespace dspark::child

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/fd.hpp"
+
+namespace dspark::child {
+
+/// A spawned program with a control socket as descriptor 3, and with standard output sent to standard error.
+class Process {
+ public:
+  /// Throws ConfigError if it cannot be started.
+  explicit Process(const std::vector<std::string>& command);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process() { end({}); }
+
+  [[nodiscard]] int pid() const { return pid_; }
+  /// Readable when it has written to the control socket, and when it has exited.
+  [[nodiscard]] int control_fd() const { return control_.get(); }
+  [[nodiscard]] int exit_fd() const { return exited_.get(); }
+
+  /// These two throw std::runtime_error if it has gone or, for `read_line`, has written too long a line.
+  void send(std::string_view line, std::span<const int> descriptors = {});
+  /// Does not wait.
+  std::optional<std::string> read_line();
+
+  /// Lets it leave by itself for `grace`, then kills its process group. Returns only when it has exited, and says how.
+  std::string end(Duration grace);
+
+ private:
+  int pid_ = 0;
+  Fd control_;
+  Fd exited_;
+  std::string unread_;
+};
+
+}  // namespace dspark::child

@@ -1,0 +1,184 @@
+#include "drafter/child/supervisor.hpp"
+
+#include "base/thread.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark::child {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kMaxFailedRestarts = 3;
+constexpr Duration kFirstBackoff = 250ms;
+/// For a child that has done nothing wrong to finish its call and clean up.
+constexpr Duration kGrace = 2s;
+/// For a child that is already dying, so that its own exit status is the one reported.
+constexpr Duration kLastBreath = 50ms;
+
+/// The next report of this generation, if one has come.
+std::optional<Report> read_report(Process& process, std::uint64_t number) {
+  while (const auto line = process.read_line()) {
+    try {
+      if (Report report = parse_report(*line); report.generation == number) return report;
+    } catch (const std::runtime_error& error) {
+      throw std::runtime_error(fmt::format("it broke the child protocol: {}", error.what()));
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Supervisor::Supervisor(ChildOptions options) : options_(std::move(options)) {
+  // A child dies with the thread that spawned it, so even the first comes from ours.
+  auto loaded = first_loaded_.get_future();
+  thread_ = start_thread("dspark-child", [this] { run(); });
+  loaded.get();
+}
+
+Supervisor::~Supervisor() {
+  stopping_ = true;
+  wake_.signal();
+  if (!attach_called_)
+    arena_given_.set_exception(std::make_exception_ptr(std::runtime_error("the worker is stopping")));
+}
+
+void Supervisor::attach(const Arena& arena) {
+  auto attached = first_attached_.get_future();
+  attach_called_ = true;
+  arena_given_.set_value(arena);
+  attached.get();
+}
+
+std::shared_ptr<Generation> Supervisor::latest() {
+  const std::lock_guard lock(latest_mutex_);
+  return latest_;
+}
+
+void Supervisor::reload() {
+  reload_asked_ = true;
+  wake_.signal();
+}
+
+void Supervisor::keep_loaded() {
+  if (options_.idle_unload == Duration{}) return;
+  wanted_at_ = Clock::now();
+  wake_.signal();
+}
+
+void Supervisor::run() {
+  int failed_restarts = 0;
+  for (std::uint64_t number = 1; !stopping_; ++number) {
+    std::optional<Process> process;
+    std::shared_ptr<Generation> generation;
+    Ending ending = Ending::fault;
+    std::string reason;
+    try {
+      reload_asked_ = false;
+      generation = start(process.emplace(options_.command), number);
+      ending = watch(*process, *generation);
+    } catch (const ConfigError& error) {
+      reason = error.what();
+      process.reset();
+    } catch (const std::exception& error) {
+      reason = error.what();
+    }
+    unloaded_ = ending == Ending::idle;
+    if (generation) generation->end("it is restarting");
+    if (process)
+      reason += fmt::format(" (it ended with {})", process->end(ending == Ending::fault ? kLastBreath : kGrace));
+    if (number == 1 && !generation) {
+      awaited_->set_exception(std::make_exception_ptr(ConfigError("the drafter did not load: " + reason)));
+      return;
+    }
+    if (stopping_) return;
+
+    // A child that loads and then falls at its first call is no better than one that does not load.
+    const bool failed = ending == Ending::fault && number > 1 &&
+                        (!generation || (!generation->last_call_succeeded && !generation->has_drafted));
+    failed_restarts = failed ? failed_restarts + 1 : 0;
+    if (failed_restarts == kMaxFailedRestarts) {
+      return options_.on_dead(fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason));
+    }
+    if (ending == Ending::fault) log::error("restarting the drafter: {}", reason);
+    if (ending == Ending::reload) log::info("reloading the drafter");
+    if (ending == Ending::idle) log::info("unloaded the drafter until the next HELLO");
+    pause_until(ending == Ending::idle ? kNever : Clock::now() + kFirstBackoff * failed_restarts * failed_restarts,
+                ending == Ending::idle);
+  }
+}
+
+std::shared_ptr<Generation> Supervisor::start(Process& process, std::uint64_t number) {
+  const Time deadline = Clock::now() + options_.load_timeout;
+  process.send(load_line(number, options_.flags, whole_ms(options_.spin)));
+  Spec spec = options_.flags.reconcile(await_report(process, number, Report::Event::ready, deadline).spec);
+  if (number == 1) {
+    first_spec_ = spec;
+    std::exchange(awaited_, &first_attached_)->set_value();
+  } else if (spec.geometry != first_spec_.geometry) {
+    throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
+  }
+
+  auto generation = std::make_shared<Generation>(number, std::move(spec));
+  const Mailbox::Files& files = generation->mailbox.files();
+  process.send(attach_line(number),
+               std::array{arena_.get().fd, files.memory.get(), files.call_event.get(), files.answer_event.get()});
+  await_report(process, number, Report::Event::attached, deadline);
+  log::info("the drafter is ready: generation {}, process {}", number, process.pid());
+  {
+    const std::lock_guard lock(latest_mutex_);
+    latest_ = generation;
+  }
+  latest_number_ = number;
+  unloaded_ = false;
+  wanted_at_ = Clock::now();
+  if (number == 1) first_attached_.set_value();
+  return generation;
+}
+
+Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline) {
+  for (;;) {
+    if (auto report = read_report(process, number)) {
+      if (report->event == Report::Event::error) throw ConfigError(report->message);
+      if (report->event != event) throw std::runtime_error("it broke the child protocol: a line came out of turn");
+      return std::move(*report);
+    }
+    std::array<pollfd, 3> fds = {
+        {{wake_.fd(), POLLIN, 0}, {process.control_fd(), POLLIN, 0}, {process.exit_fd(), POLLIN, 0}}};
+    poll_until(fds, deadline);
+    wake_.clear();
+    if (stopping_) throw std::runtime_error("the worker is stopping");
+    if (Clock::now() >= deadline) throw std::runtime_error("it took longer than --load-timeout-s");
+  }
+}
+
+Supervisor::Ending Supervisor::watch(Process& process, Generation& generation) {
+  for (;;) {
+    wake_.clear();
+    // Read before the lines, so that the error that explains an ending is logged first.
+    const char* const end_reason = generation.end_reason;
+    while (const auto report = read_report(process, generation.number)) {
+      if (report->event != Report::Event::error)
+        throw std::runtime_error("it broke the child protocol: a line came out of turn");
+      log_error_("the drafter reports: {}", report->message);
+      if (report->kind != Report::Kind::request) throw std::runtime_error("it says that it cannot go on");
+    }
+    if (end_reason != nullptr) throw std::runtime_error(end_reason);
+    if (stopping_) return Ending::stop;
+    if (reload_asked_) return Ending::reload;
+    const Time unload_at = options_.idle_unload == Duration{} ? kNever : wanted_at_.load() + options_.idle_unload;
+    if (Clock::now() >= unload_at) return Ending::idle;
+    std::array<pollfd, 4> fds = {{{wake_.fd(), POLLIN, 0},
+                                  {generation.ended.fd(), POLLIN, 0},
+                                  {process.control_fd(), POLLIN, 0},
+                                  {process.exit_fd(), POLLIN, 0}}};
+    poll_until(fds, unload_at);
+  }
+}
+
+void Supervisor::pause_until(Time resume_at, bool until_wanted) {
+  const auto wanted = [&] { return until_wanted && Clock::now() < wanted_at_.load() + options_.idle_unload; };
+  while (!stopping_ && !wanted() && wake_.wait_until(resume_at)) wake_.clear();
+}
+
+}  // namespace dspark::child

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "base/log.hpp"
+#include "drafter/child/lines.hpp"
+#include "drafter/child/mailbox.hpp"
+#include "drafter/child/process.hpp"
+
+namespace dspark::child {
+
+struct ChildOptions {
+  std::vector<std::string> command;
+  SpecFlags flags;
+  Duration load_timeout = std::chrono::minutes{10};
+  Duration step_timeout = std::chrono::seconds{10};
+  /// How long either side polls the mailbox before it sleeps.
+  Duration spin{};
+  /// Zero for never.
+  Duration idle_unload{};
+  /// Called on the supervisor's thread when three restarts in a row have failed.
+  std::function<void(const std::string& reason)> on_dead;
+};
+
+/// One child that is ready for calls. Whoever ends it, the data thread's copy keeps the memory mapped.
+struct Generation {
+  Generation(std::uint64_t count, Spec its_spec)
+      : number(count), spec(std::move(its_spec)), mailbox(Mailbox::make_files(spec.geometry), spec.geometry) {}
+
+  /// Any thread may call it. `reason` is a literal, and the first one stays.
+  void end(const char* reason) {
+    const char* none = nullptr;
+    if (end_reason.compare_exchange_strong(none, reason)) ended.signal();
+  }
+
+  const std::uint64_t number;
+  const Spec spec;
+  const Mailbox mailbox;
+  std::atomic<const char*> end_reason{nullptr};
+  Event ended;
+  /// False also while a call is in progress.
+  std::atomic<bool> last_call_succeeded{true};
+  std::atomic<bool> has_drafted{false};
+};
+
+/// Keeps a child running, from a thread of its own. A crash, a hang, a reload and an idle unload all take one path:
+/// end the generation, wait until the process has exited, and start the next when it is due.
+class Supervisor {
+ public:
+  /// Waits for the first child's spec. Throws ConfigError.
+  explicit Supervisor(ChildOptions options);
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor();
+
+  [[nodiscard]] const ChildOptions& options() const { return options_; }
+  [[nodiscard]] const Spec& first_spec() const { return first_spec_; }
+  /// Waits until the first child has mapped the arena and warmed up. Throws ConfigError.
+  void attach(const Arena& arena);
+
+  // Any thread may call the rest.
+  [[nodiscard]] std::uint64_t latest_number() const { return latest_number_; }
+  [[nodiscard]] std::shared_ptr<Generation> latest();
+  /// False while a child is loading or has failed. An unloaded one counts as ready, since a HELLO brings it back.
+  [[nodiscard]] bool is_ready() { return unloaded_ || latest()->end_reason == nullptr; }
+  void reload();
+  /// Says that an engine is there or wants to be. It puts off the idle unload, or undoes it.
+  void keep_loaded();
+
+ private:
+  enum class Ending { fault, reload, idle, stop };
+
+  void run();
+  std::shared_ptr<Generation> start(Process& process, std::uint64_t number);
+  Report await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline);
+  Ending watch(Process& process, Generation& generation);
+  void pause_until(Time resume_at, bool until_wanted);
+
+  ChildOptions options_;
+  Spec first_spec_;
+  std::promise<void> first_loaded_;
+  std::promise<void> first_attached_;
+  std::promise<Arena> arena_given_;
+  std::shared_future<Arena> arena_ = arena_given_.get_future();
+  bool attach_called_ = false;
+  /// The one of the two that the owner waits on.
+  std::promise<void>* awaited_ = &first_loaded_;
+
+  std::mutex latest_mutex_;
+  std::shared_ptr<Generation> latest_;
+  std::atomic<std::uint64_t> latest_number_{0};
+  std::atomic<Time> wanted_at_{};
+  std::atomic<bool> reload_asked_{false};
+  std::atomic<bool> unloaded_{false};
+  std::atomic<bool> stopping_{false};
+  Event wake_;
+  log::Limited log_error_{log::Level::error};
+  std::jthread thread_;
+};
+
+}  // namespace dspark::child

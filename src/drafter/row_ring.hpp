@@ -1,0 +1,37 @@
+#pragma once
+
+#include "base/memory.hpp"
+#include "dspark/drafter.hpp"
+
+namespace dspark {
+
+/// Each slot's window of raw rows, for drafters that want them.
+class RowRing {
+ public:
+  explicit RowRing(const Geometry& geometry)
+      : window_(geometry.window),
+        row_bytes_(geometry.row_bytes()),
+        memory_(Mapping::anonymous(geometry.max_slots * window_ * row_bytes_)) {}
+
+  void store(const Entry& entry, Bytes batch_rows) {
+    for (std::uint32_t i = 0; i < entry.row_count; ++i) {
+      copy_bytes(batch_rows.subspan((entry.first_row + i) * row_bytes_, row_bytes_),
+                 place(entry.slot, entry.first_pos + i));
+    }
+  }
+
+  /// `position` is in the range of the slot's last entry.
+  [[nodiscard]] Bytes row(std::uint32_t slot, std::int64_t position) const { return place(slot, position); }
+
+ private:
+  [[nodiscard]] MutableBytes place(std::uint32_t slot, std::int64_t position) const {
+    return memory_.bytes().subspan((slot * window_ + static_cast<std::size_t>(position) % window_) * row_bytes_,
+                                   row_bytes_);
+  }
+
+  std::size_t window_;
+  std::size_t row_bytes_;
+  Mapping memory_;
+};
+
+}  // namespace dspark

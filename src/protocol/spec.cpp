@@ -1,0 +1,60 @@
+#include "dspark/spec.hpp"
+
+#include <fmt/core.h>
+#include <sodium/utils.h>
+
+#include <limits>
+
+#include "base/text.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark {
+namespace {
+
+/// Keeps every length in a u32, and below "OFL1" read as a length, which is how one port tells its framings apart.
+constexpr std::size_t kMaxStepBytes = std::size_t{768} << 20;
+constexpr std::size_t kMaxTaps = 64;
+
+void require_within(std::string_view flag, std::size_t value, std::size_t lowest, std::size_t highest) {
+  if (value >= lowest && value <= highest) return;
+  throw ConfigError(fmt::format("{} is {}; give a value from {} to {}", flag, value, lowest, highest));
+}
+
+}  // namespace
+
+void Geometry::validate() const {
+  require_within("--hidden", hidden, 1, 1 << 20);
+  require_within("the number of --taps", taps.size(), 1, kMaxTaps);
+  require_within("--window", window, 1, std::numeric_limits<std::uint16_t>::max());
+  require_within("--num-spec", num_spec, 1, std::numeric_limits<std::uint8_t>::max());
+  require_within("--vocab-size", vocab_size, 1, std::numeric_limits<std::int32_t>::max());
+  require_within("--noise-token", noise_token, 0, vocab_size - 1);
+  require_within("--max-slots", max_slots, 1, kMaxSlots);
+  if (max_rows < window) {
+    throw ConfigError(
+        fmt::format("--max-rows {0} is below the window of {1}, so a slot could never be resynced; "
+                    "give at least {1}",
+                    max_rows, window));
+  }
+  if (max_rows * row_bytes() > kMaxStepBytes) {
+    throw ConfigError(fmt::format("a step of {} rows takes {}, over the limit of {}; lower --max-rows or --hidden",
+                                  max_rows, mib_text(max_rows * row_bytes()), mib_text(kMaxStepBytes)));
+  }
+}
+
+Identity parse_identity(std::string_view hex) {
+  Identity identity{};
+  if (hex.size() != 2 * identity.size() ||
+      sodium_hex2bin(identity.data(), identity.size(), hex.data(), hex.size(), nullptr, nullptr, nullptr) != 0) {
+    throw ConfigError(fmt::format("'{}' is not an identity; give 64 hex digits", printable(hex)));
+  }
+  return identity;
+}
+
+std::string to_hex(const Identity& identity) {
+  std::string hex;
+  for (const std::uint8_t byte : identity) hex += fmt::format("{:02x}", byte);
+  return hex;
+}
+
+}  // namespace dspark

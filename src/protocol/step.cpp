@@ -1,0 +1,72 @@
+#include "protocol/step.hpp"
+
+#include "protocol/step_reply.hpp"
+
+namespace dspark::protocol {
+namespace {
+
+bool parse_entries(Bytes body, const Geometry& geometry, Step& step) {
+  std::uint32_t slots_seen = 0;
+  std::uint64_t row_count = 0;
+  for (std::size_t i = 0; i < step.size(); ++i) {
+    const StepEntry& entry = step.entries[i] = load<StepEntry>(body, step_table_bytes(i, false));
+    if (entry.slot >= geometry.max_slots || ((slots_seen >> entry.slot) & 1U) != 0) return false;
+    slots_seen |= 1U << entry.slot;
+    row_count += entry.row_count;
+  }
+  return row_count == step.head.row_count;
+}
+
+bool parse_records(Bytes body, const Geometry& geometry, Step& step) {
+  if ((step.head.flags & kMargins) != 0) return false;
+  for (std::size_t i = 0; i < step.size(); ++i) {
+    step.records[i] = load<SampleRecord>(body, step_table_bytes(step.size(), false) + i * sizeof(SampleRecord));
+    const std::uint8_t n_out = step.entries[i].n_out;
+    if (step.records[i].mask > 1 || (n_out != 0 && n_out != geometry.num_spec)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+FrameStatus parse_step(Bytes body, const Geometry& geometry, bool sampled_session, Step& step) {
+  if (body.size() < sizeof(StepHead)) return FrameStatus::malformed;
+  const StepHead& head = step.head = load<StepHead>(body);
+  if (head.entry_count == 0) return FrameStatus::malformed;
+  if (head.entry_count > geometry.max_slots || head.row_count > geometry.max_rows) return FrameStatus::capacity;
+
+  const bool well_formed =
+      head.row_bytes == geometry.row_bytes() && step.sampled() == sampled_session &&
+      head.rows_offset % kRowAlignment == 0 && head.rows_offset >= step_table_bytes(step.size(), sampled_session) &&
+      body.size() == head.rows_offset + std::size_t{head.row_count} * head.row_bytes &&
+      parse_entries(body, geometry, step) && (!sampled_session || parse_records(body, geometry, step));
+  if (!well_formed) return FrameStatus::malformed;
+  step.rows = body.subspan(head.rows_offset);
+  return FrameStatus::ok;
+}
+
+std::size_t write_step_prefix(Step& step, MutableBytes body) {
+  const std::size_t table_bytes = step_table_bytes(step.size(), step.sampled());
+  const std::size_t prefix_bytes = round_up(table_bytes, kRowAlignment);
+  step.head.rows_offset = static_cast<std::uint32_t>(prefix_bytes);
+  store(body, 0, step.head);
+  copy_bytes(std::as_bytes(std::span(step.entries).first(step.size())), body.subspan(sizeof(StepHead)));
+  if (step.sampled()) {
+    copy_bytes(std::as_bytes(std::span(step.records).first(step.size())),
+               body.subspan(step_table_bytes(step.size(), false)));
+  }
+  std::fill_n(body.subspan(table_bytes).begin(), prefix_bytes - table_bytes, std::byte{0});
+  return prefix_bytes;
+}
+
+std::uint32_t request_limit_bytes(const Geometry& geometry) {
+  const std::size_t largest = kMaxStepPrefixBytes + geometry.max_rows * geometry.row_bytes();
+  return static_cast<std::uint32_t>(std::max<std::size_t>(largest, 16 << 20));
+}
+
+std::uint32_t reply_limit_bytes(const Geometry& geometry) {
+  const std::size_t largest = sizeof(Header) + step_reply_bytes(geometry.max_slots, geometry.num_spec, kSampled);
+  return static_cast<std::uint32_t>(std::max<std::size_t>(largest, 64 << 10));
+}
+
+}  // namespace dspark::protocol

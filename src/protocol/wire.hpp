@@ -1,0 +1,166 @@
+// The bytes of dspark-v1, as docs/protocol.md lays them out.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "base/bytes.hpp"
+#include "dspark/spec.hpp"
+#include "dspark/status.hpp"
+
+namespace dspark::protocol {
+
+inline constexpr std::string_view kServiceName = "dspark-v1";
+inline constexpr std::array<char, 4> kMagic = {'D', 'S', 'P', '1'};
+inline constexpr std::uint16_t kVersion = 1;
+
+enum class Op : std::uint16_t { none, hello, step, reset, stats, ping };
+
+struct Header {
+  std::array<char, 4> magic = kMagic;
+  std::uint16_t version = kVersion;
+  Op op = Op::none;
+  std::uint64_t seq = 0;
+  std::uint32_t session = 0;
+  std::uint32_t body_bytes = 0;
+  FrameStatus status = FrameStatus::ok;
+  std::uint32_t flags = 0;
+};
+static_assert(sizeof(Header) == 32);
+
+/// The header at the start of `prefix`, if it is a valid one for a message of `message_bytes`.
+inline std::optional<Header> parse_header(Bytes prefix, std::size_t message_bytes) {
+  if (prefix.size() < sizeof(Header)) return {};
+  const auto header = load<Header>(prefix);
+  const bool valid =
+      header.magic == kMagic && header.version == kVersion && sizeof(Header) + header.body_bytes == message_bytes;
+  return valid ? std::optional(header) : std::nullopt;
+}
+
+/// Puts the header in front of a reply's body, and gives the size of the whole.
+inline std::size_t seal_reply(const Header& request, FrameStatus status, std::size_t body_bytes, MutableBytes reply) {
+  store(reply, 0,
+        Header{.op = request.op,
+               .seq = request.seq,
+               .session = request.session,
+               .body_bytes = static_cast<std::uint32_t>(body_bytes),
+               .status = status});
+  return sizeof(Header) + body_bytes;
+}
+
+inline constexpr std::uint32_t kPayloadBf16Taps = 1;
+
+struct Hello {
+  std::uint32_t lowest_protocol = kVersion;
+  std::uint32_t highest_protocol = kVersion;
+  std::uint32_t num_spec = 0;
+  std::uint32_t window = 0;
+  std::uint32_t hidden = 0;
+  std::uint32_t tap_count = 0;
+  /// Any further taps follow the struct.
+  std::array<std::int32_t, 4> taps{};
+  std::uint32_t payload_kind = kPayloadBf16Taps;
+  std::uint32_t row_bytes = 0;
+  std::uint32_t noise_token = 0;
+  std::uint32_t vocab_size = 0;
+  std::uint32_t max_model_len = 0;
+  std::uint32_t max_slots = 0;
+  std::uint32_t max_rows = 0;
+  std::uint32_t sample_mode = 0;
+  std::uint32_t tensor_parallel_size = 1;
+  std::uint32_t reserved = 0;
+  Identity identity{};
+  Identity markov_identity{};
+  std::array<char, 48> name{};
+};
+static_assert(sizeof(Hello) == 192);
+
+inline constexpr std::uint32_t kCanBf16Taps = 1, kCanMargins = 4, kCanSample = 8;
+
+struct HelloReply {
+  std::uint32_t protocol = kVersion;
+  std::uint32_t max_slots = 0;
+  std::uint32_t max_rows = 0;
+  std::uint32_t capabilities = 0;
+  std::uint32_t window = 0;
+  std::uint32_t num_spec = 0;
+  Identity identity{};
+  Identity markov_identity{};
+  std::array<char, 40> name{};
+};
+static_assert(sizeof(HelloReply) == 128);
+
+/// Flags of a STEP and of its reply.
+inline constexpr std::uint16_t kMargins = 1, kSampled = 2;
+inline constexpr std::size_t kRowAlignment = 64;
+
+struct StepHead {
+  std::uint64_t step_id = 0;
+  std::uint16_t entry_count = 0;
+  std::uint16_t flags = 0;
+  std::uint32_t row_count = 0;
+  std::uint32_t row_bytes = 0;
+  std::uint32_t rows_offset = 0;
+  std::uint64_t reserved = 0;
+};
+static_assert(sizeof(StepHead) == 32);
+
+inline constexpr std::uint8_t kNewGeneration = 1, kNeedDraft = 2, kResync = 4;
+
+struct StepEntry {
+  std::uint8_t slot = 0;
+  std::uint8_t flags = 0;
+  std::uint8_t verified = 0;
+  /// 0, or more than N, means N.
+  std::uint8_t n_out = 0;
+  std::uint32_t generation = 0;
+  std::int64_t first_pos = 0;
+  std::uint32_t row_count = 0;
+  std::int32_t anchor_token = 0;
+  std::int64_t anchor_pos = 0;
+
+  [[nodiscard]] constexpr std::uint32_t drafts_wanted(std::uint32_t num_spec) const {
+    if ((flags & kNeedDraft) == 0) return 0;
+    return n_out == 0 || n_out > num_spec ? num_spec : n_out;
+  }
+};
+static_assert(sizeof(StepEntry) == 32);
+
+struct SampleRecord {
+  std::int64_t seed = 0;
+  std::uint32_t mask = 0;
+  std::uint32_t ignored = 0;
+};
+static_assert(sizeof(SampleRecord) == 16);
+
+struct StepReplyHead {
+  std::uint64_t step_id = 0;
+  std::uint16_t entry_count = 0;
+  std::uint16_t num_spec = 0;
+  std::uint32_t flags = 0;
+  std::uint32_t work_us = 0;
+  std::uint32_t total_us = 0;
+  std::uint64_t reserved = 0;
+};
+static_assert(sizeof(StepReplyHead) == 32);
+
+struct EntryReply {
+  EntryStatus status = EntryStatus::ok;
+  std::uint16_t window_rows = 0;
+  std::uint32_t generation = 0;
+};
+static_assert(sizeof(EntryReply) == 8);
+
+struct TrailerHead {
+  std::array<char, 4> magic = {'P', 'P', '3', 'Q'};
+  std::uint32_t version = 1;
+  std::uint32_t entry_count = 0;
+  std::uint32_t num_spec = 0;
+
+  bool operator==(const TrailerHead&) const = default;
+};
+static_assert(sizeof(TrailerHead) == 16);
+
+}  // namespace dspark::protocol
