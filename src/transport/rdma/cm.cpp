@@ -1,0 +1,40 @@
+#include "transport/rdma/cm.hpp"
+
+#include "base/fd.hpp"
+
+namespace dspark::transport::cm {
+
+Channel::Channel()
+    : channel_(own(rdma_create_event_channel(), "opening /dev/infiniband/rdma_cm (is rdma_ucm loaded?)")) {
+  set_nonblocking(fd());
+}
+
+Owned<rdma_cm_id> Channel::make_id() const {
+  rdma_cm_id* id = nullptr;
+  check(rdma_create_id(channel_.get(), &id, nullptr, RDMA_PS_TCP), "rdma_create_id");
+  return Owned<rdma_cm_id>(id);
+}
+
+std::optional<Event> Channel::next_event() const {
+  rdma_cm_event* raw = nullptr;
+  if (rdma_get_cm_event(channel_.get(), &raw) != 0) return {};
+  const Owned<rdma_cm_event> owner(raw);
+  Event event{raw->event, raw->status, raw->id, {}};
+  const rdma_conn_param& parameters = raw->param.conn;
+  if (parameters.private_data != nullptr && parameters.private_data_len >= sizeof(ConnectData)) {
+    const auto data = load<ConnectData>({static_cast<const std::byte*>(parameters.private_data), sizeof(ConnectData)});
+    if (data.magic == ConnectData{}.magic) event.data = data;
+  }
+  return event;
+}
+
+rdma_conn_param connection_parameters(const ConnectData& data) {
+  rdma_conn_param parameters{};
+  parameters.private_data = &data;
+  parameters.private_data_len = sizeof data;
+  parameters.retry_count = 7;
+  parameters.rnr_retry_count = 7;
+  return parameters;
+}
+
+}  // namespace dspark::transport::cm

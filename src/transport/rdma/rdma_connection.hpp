@@ -1,0 +1,21 @@
+// A worker's end of o1rdma:// and of rdma://.
+#pragma once
+
+#include "transport/connection.hpp"
+#include "transport/ofl.hpp"
+#include "transport/rdma/domain.hpp"
+#include "transport/rdma/gid_table.hpp"
+#include "transport/tcp/socket.hpp"
+
+namespace dspark::transport {
+
+/// Connects a queue pair to the hello's. Takes the socket only if that works; otherwise throws.
+std::unique_ptr<Connection> make_ofl_rdma_connection(Socket& socket, const std::string& peer, const ofl::Hello& hello,
+                                                     std::shared_ptr<const Domain> domain, const GidChoice& local,
+                                                     std::uint8_t traffic_class);
+
+/// Accepts the request when it is started. The id's context points to the connection.
+std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id> id, const std::string& peer, MessageLimits granted,
+                                               std::shared_ptr<const Domain> domain);
+
+}  // namespace dspark::transport
