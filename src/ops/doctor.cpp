@@ -1,0 +1,142 @@
+#include "ops/doctor.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "base/memory.hpp"
+#include "base/text.hpp"
+#include "transport/rdma/gid_table.hpp"
+#include "transport/tcp/uring.hpp"
+
+namespace dspark::ops {
+namespace {
+
+using Verdict = Finding::Verdict;
+using transport::RdmaPort;
+
+/// Empty if there is no such file.
+std::string first_line(const std::string& path) {
+  std::ifstream file(path);
+  std::string line;
+  std::getline(file, line);
+  return line;
+}
+
+Finding judge(std::string subject, bool good, std::string detail, std::string fix, Verdict otherwise = Verdict::warn) {
+  return {std::move(subject), good ? Verdict::ok : otherwise, std::move(detail), good ? "" : std::move(fix)};
+}
+
+void examine_port(const RdmaPort& port, std::vector<Finding>& findings) {
+  const std::string name = fmt::format("{} port {}", port.device, port.number);
+  findings.push_back(
+      judge("port state", port.active, fmt::format("{} is {}", name, port.active ? "active" : "down"),
+            port.is_ethernet ? "bring its network interface up" : "check the cable and the subnet manager"));
+  findings.push_back(judge("MTU", port.mtu_bytes == 4096, fmt::format("{} uses {} bytes", name, port.mtu_bytes),
+                           "set an MTU of at least 4200 on the interface and the switches, for 4096-byte packets"));
+  const bool routable = std::any_of(port.gids.begin(), port.gids.end(), [](const transport::GidEntry& entry) {
+    return entry.type == transport::GidType::roce_v2 && entry.gid[0] != 0xFE;
+  });
+  findings.push_back(judge("GID table", routable || !port.is_ethernet, name + transport::describe_gids({port}),
+                           "give its network interface an IP address, and enable RoCE v2"));
+}
+
+void examine_rdma(const std::optional<transport::Ip>& address, std::vector<RdmaPort>& ports,
+                  std::vector<Finding>& findings) {
+  try {
+    ports = transport::list_rdma_ports();
+  } catch (const std::runtime_error&) {
+    findings.push_back({"devices", address ? Verdict::fail : Verdict::warn,
+                        "no RDMA device can be used, so only TCP is served",
+                        "install ibverbs-providers and the card's driver; give a container /dev/infiniband"});
+    return;
+  }
+  findings.push_back({"devices", Verdict::ok, fmt::format("{} RDMA port(s)", ports.size()), ""});
+  findings.push_back(judge("rdma_cm", std::filesystem::exists("/dev/infiniband/rdma_cm"),
+                           "rdma:// needs /dev/infiniband/rdma_cm", "modprobe rdma_ucm"));
+  for (const RdmaPort& port : ports) examine_port(port, findings);
+  if (!address) return;
+  try {
+    const auto [port, entry] = transport::choose_gid(ports, *address, {}, {});
+    findings.push_back(
+        {"address", Verdict::ok, fmt::format("it is GID {} of {} port {}", entry.index, port.device, port.number), ""});
+    ports = {port};
+  } catch (const std::runtime_error& error) {
+    const bool infiniband =
+        std::any_of(ports.begin(), ports.end(), [](const RdmaPort& port) { return !port.is_ethernet; });
+    findings.push_back({"address", infiniband ? Verdict::warn : Verdict::fail,
+                        std::string(split_once(error.what(), '\n').first),
+                        infiniband ? "on InfiniBand, listen on the IPoIB address and connect with rdma://"
+                                   : "listen on an address from the GID table"});
+  }
+}
+
+/// Tries it, because a privileged process may lock more than its limit says.
+Finding examine_memlock(std::size_t locked_bytes, bool has_rdma) {
+  const Mapping trial = Mapping::anonymous(locked_bytes);
+  return judge("memlock", lock_in_memory(trial.bytes()), fmt::format("a worker locks {}", mib_text(locked_bytes)),
+               memlock_advice(locked_bytes), has_rdma ? Verdict::fail : Verdict::warn);
+}
+
+Finding examine_io_uring() {
+  try {
+    const transport::Uring ring(2);
+    return {"io_uring", Verdict::ok, "available", ""};
+  } catch (const std::system_error& error) {
+    return {"io_uring", Verdict::warn, error.what(),
+            "nothing, as plain sockets serve instead; io_uring needs Linux 5.19 and a seccomp profile that allows it"};
+  }
+}
+
+Finding examine_huge_pages(std::size_t locked_bytes) {
+  const std::size_t needed = round_up(locked_bytes, 2 << 20) >> 21;
+  const std::size_t free =
+      parse_number<std::size_t>(first_line("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages")).value_or(0);
+  const std::string shared = first_line("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+  const bool transparent =
+      !shared.empty() && shared.find("[never]") == std::string::npos && shared.find("[deny]") == std::string::npos;
+  return judge("huge pages", free >= needed || transparent,
+               fmt::format("{} are free and the arena takes {}; transparent ones are {} for it", free, needed,
+                           transparent ? "on" : "off"),
+               fmt::format("sysctl vm.nr_hugepages={}", needed));
+}
+
+Finding examine_numa(const std::vector<RdmaPort>& ports) {
+  if (!std::filesystem::exists("/sys/devices/system/node/node1")) return {"NUMA", Verdict::ok, "one node", ""};
+  const std::string node =
+      ports.empty() ? "" : first_line("/sys/class/infiniband/" + ports.front().device + "/device/numa_node");
+  if (!parse_number<unsigned>(node))
+    return {"NUMA", Verdict::ok, "several nodes, and no RDMA device is tied to one", ""};
+  cpu_set_t allowed;
+  ::sched_getaffinity(0, sizeof allowed, &allowed);
+  bool all_local = true;
+  for (unsigned cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    all_local &= !CPU_ISSET(cpu, &allowed) ||
+                 std::filesystem::exists(fmt::format("/sys/devices/system/node/node{}/cpu{}", node, cpu));
+  }
+  return judge("NUMA", all_local, fmt::format("{} is on node {}", ports.front().device, node),
+               fmt::format("run under `numactl --cpunodebind={0} --membind={0}`", node));
+}
+
+Finding examine_governor() {
+  const std::string governor = first_line("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor");
+  return judge("CPU governor", governor.empty() || governor == "performance",
+               governor.empty() ? "the kernel does not control the frequency" : governor,
+               "cpupower frequency-set --governor performance");
+}
+
+}  // namespace
+
+std::vector<Finding> examine_machine(const std::optional<transport::Ip>& address, std::size_t locked_bytes) {
+  std::vector<Finding> findings;
+  std::vector<RdmaPort> ports;
+  examine_rdma(address, ports, findings);
+  findings.insert(findings.end(), {examine_memlock(locked_bytes, !ports.empty()), examine_io_uring(),
+                                   examine_huge_pages(locked_bytes), examine_numa(ports), examine_governor()});
+  return findings;
+}
+
+}  // namespace dspark::ops

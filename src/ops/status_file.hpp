@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/log.hpp"
+#include "base/ticker.hpp"
+
+namespace dspark::ops {
+
+/// Keeps STATS, with the listeners, the process id and the time, in a file that is never seen half written.
+class StatusFile {
+ public:
+  /// Throws ConfigError if the first write fails. A later failure leaves the last whole file in place.
+  StatusFile(std::string path, std::vector<std::string> listeners, std::function<std::string()> stats);
+
+ private:
+  /// 0 or an errno.
+  [[nodiscard]] int write() const;
+
+  std::string path_;
+  std::vector<std::string> listeners_;
+  std::function<std::string()> stats_;
+  int last_error_ = 0;
+  std::optional<Ticker> ticker_;
+};
+
+}  // namespace dspark::ops

@@ -1,0 +1,208 @@
+#include "worker/dispatcher.hpp"
+
+#include "base/text.hpp"
+#include "worker/stats.hpp"
+
+namespace dspark::worker {
+namespace {
+
+using Next = StateMachine::Next;
+
+std::uint32_t clamped_us(Duration span) {
+  return static_cast<std::uint32_t>(std::min<std::int64_t>(whole_us(span), std::numeric_limits<std::uint32_t>::max()));
+}
+
+}  // namespace
+
+Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, std::string name, Faults faults)
+    : drafter_(&drafter),
+      transport_(&transport),
+      figures_(&figures),
+      name_(std::move(name)),
+      machine_(drafter.spec(), name_, figures.counters),
+      injector_(machine_.spec().geometry, std::move(faults)),
+      incarnation_(drafter.incarnation()) {}
+
+/// Every call to the drafter goes through here, under the watchdog's eye. False if it threw.
+template <typename Call>
+bool Dispatcher::call_drafter(Time now, Call call) {
+  figures_->drafter_busy_since_ns.set(static_cast<std::uint64_t>(now.time_since_epoch().count()));
+  bool succeeded = false;
+  try {
+    call();
+    succeeded = true;
+  } catch (const std::exception& error) {
+    log_drafter_("the drafter failed: {}", error.what());
+  } catch (...) {
+    log_drafter_("the drafter failed with an exception of an unknown type");
+  }
+  figures_->drafter_busy_since_ns.set(0);
+  return succeeded;
+}
+
+void Dispatcher::handle(const Request& request) {
+  if (const auto refusal = injector_.refuse(request.message, machine_, request.reply))
+    return transport_->send(*refusal);
+  const Time received = Clock::now();
+  const auto begun = machine_.begin(request.message, request.reply, drafter_is_away(request.message, received));
+  if (begun.in_session) note_holder(request, begun.next == Next::begin_session);
+
+  std::optional<std::size_t> reply_bytes = begun.reply_bytes;
+  switch (begun.next) {
+    case Next::draft:
+      reply_bytes = injector_.tamper(machine_, request.reply, draft(begun, request.reply, received));
+      break;
+    case Next::begin_session:
+      reply_bytes = begin_session(begun, request, received);
+      break;
+    case Next::render_stats:
+      reply_bytes = write_stats(begun.request, request.reply);
+      break;
+    case Next::send:
+      if (begun.reset_slots != 0) call_drafter(received, [&] { reset_slots(begun.reset_slots); });
+      if (begun.request.op == protocol::Op::hello) {
+        log_refused_hello(begun.status, request.message.subspan(sizeof(protocol::Header)));
+      }
+      break;
+  }
+  reply_bytes ? transport_->send(*reply_bytes) : transport_->close(request.connection);
+}
+
+bool Dispatcher::drafter_is_away(Bytes message, Time now) {
+  const auto header = protocol::parse_header(message, message.size());
+  if (!header || (header->op != protocol::Op::hello && header->op != protocol::Op::step)) return false;
+  bool away = true;
+  call_drafter(now, [&] {
+    const std::uint64_t incarnation = drafter_->incarnation();
+    if (incarnation == 0) return;
+    if (incarnation != incarnation_) {
+      const Spec spec = drafter_->spec();
+      if (spec.geometry != machine_.spec().geometry) throw std::runtime_error("it came back with another geometry");
+      machine_.forget_windows(spec);
+      if (const auto& session = machine_.session()) drafter_->begin_session(session->max_model_len, session->mode);
+      incarnation_ = incarnation;
+    }
+    away = false;
+  });
+  return away;
+}
+
+void Dispatcher::note_holder(const Request& request, bool by_hello) {
+  if (request.scheme == Scheme::tcp) {
+    if (by_hello && stub_holder_ != request.connection) transport_->close(stub_holder_);
+    stub_holder_ = request.connection;
+  }
+  if (std::exchange(holder_, request.connection) == request.connection) return;
+  transport_->protect(holder_);
+  figures_->engine_scheme.set(static_cast<std::uint64_t>(request.scheme) + 1);
+}
+
+void Dispatcher::reset_slots(std::uint32_t slots) {
+  for (; slots != 0; slots &= slots - 1) drafter_->reset(static_cast<std::uint32_t>(std::countr_zero(slots)));
+}
+
+std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, const Request& request, Time now) {
+  const auto hello = load<protocol::Hello>(request.message, sizeof(protocol::Header));
+  const Mode mode{hello.sample_mode};
+  const bool told = call_drafter(now, [&] {
+    reset_slots(begun.reset_slots);
+    drafter_->begin_session(hello.max_model_len, mode);
+  });
+  if (!told) {
+    machine_.end_session();
+    figures_->counters.internal_errors.add();
+    return seal_reply(begun.request, FrameStatus::internal, 0, request.reply);
+  }
+  figures_->fruitless_steps_in_a_row.set(0);
+  log_session_("client \"{}\" {} a {} session over {}://", printable(unpadded(hello.name)),
+               begun.reset_slots != 0 ? "began" : "resumed", mode == Mode::sampled ? "sampled" : "greedy",
+               to_string(request.scheme));
+  return begun.reply_bytes;
+}
+
+std::size_t Dispatcher::draft(const StateMachine::Begun& begun, MutableBytes reply, Time received) {
+  const Batch& batch = machine_.batch();
+  const Time work_began = Clock::now();
+  const bool failed = !call_drafter(injector_.delay() ? Clock::now() : work_began, [&] {
+    reset_slots(begun.reset_slots);
+    if (!batch.entries.empty()) drafter_->step(batch);
+  });
+  const Time now = Clock::now();
+  const StateMachine::Timing timing{clamped_us(now - work_began), clamped_us(now - received)};
+  const StateMachine::Finished finished = machine_.finish(failed, timing, reply);
+  figures_->worker_us.record(timing.total_us);
+
+  if (!batch.entries.empty()) {
+    failures_in_a_row_ = failed ? failures_in_a_row_ + 1 : 0;
+    Counter& most = figures_->most_drafter_failures_in_a_row;
+    most.set(std::max(most.get(), failures_in_a_row_));
+    Counter& fruitless = figures_->fruitless_steps_in_a_row;
+    fruitless.set(std::popcount(finished.reset_slots) == std::ssize(batch.entries) ? fruitless.get() + 1 : 0);
+  }
+  if (finished.reset_slots != 0) {
+    if (!failed) log_drafter_("an entry was answered INTERNAL: {}", finished.fault);
+    bool healthy = false;
+    call_drafter(now, [&] { healthy = drafter_->healthy(); });
+    if (!healthy) figures_->drafter_unhealthy.set(1);
+    call_drafter(now, [&] { reset_slots(finished.reset_slots); });
+  }
+  return finished.reply_bytes;
+}
+
+std::size_t Dispatcher::write_stats(const protocol::Header& request, MutableBytes reply) {
+  fetch_drafter_stats();
+  const MutableBytes body = reply.subspan(sizeof request);
+  std::string json = render_stats(*figures_, name_, Clock::now() - started_, drafter_stats_);
+  if (json.size() > body.size()) json = render_stats(*figures_, name_, Clock::now() - started_, {});
+  copy_bytes(std::as_bytes(std::span(json)), body);
+  return seal_reply(request, FrameStatus::ok, json.size(), reply);
+}
+
+void Dispatcher::tidy() {
+  if (holder_ != 0 && !transport_->is_open(holder_)) {
+    holder_ = 0;
+    figures_->engine_scheme.set(0);
+  }
+  if (drafter_stats_wanted_.load(std::memory_order_relaxed) && drafter_stats_wanted_.exchange(false)) {
+    fetch_drafter_stats();
+  }
+}
+
+void Dispatcher::fetch_drafter_stats() {
+  std::string json;
+  call_drafter(Clock::now(), [&] { json = drafter_->stats(); });
+  if (json == drafter_stats_) return;
+  const std::lock_guard lock(drafter_stats_mutex_);
+  drafter_stats_.swap(json);
+}
+
+std::string Dispatcher::stats() {
+  std::unique_lock lock(drafter_stats_mutex_);
+  const std::string drafter_json = drafter_stats_;
+  lock.unlock();
+  drafter_stats_wanted_ = true;
+  transport_->wake();
+  return render_stats(*figures_, name_, Clock::now() - started_, drafter_json);
+}
+
+void Dispatcher::log_refused_hello(FrameStatus status, Bytes body) {
+  const Spec& spec = machine_.spec();
+  const auto hello = body.size() < sizeof(protocol::Hello) ? protocol::Hello{} : load<protocol::Hello>(body);
+  const protocol::HelloVerdict verdict = protocol::judge_hello(body, spec);
+  std::string cause;
+  if (status == FrameStatus::internal) {
+    cause = "the drafter is away";
+  } else if (status == FrameStatus::identity_mismatch) {
+    const bool main = hello.identity != spec.identity;
+    cause = fmt::format("its {} is {} and ours is {}; if the weights do match, start the worker with its value",
+                        verdict.field, to_hex(main ? hello.identity : hello.markov_identity),
+                        to_hex(main ? spec.identity : spec.markov_identity));
+  } else if (verdict.status == status) {
+    cause = fmt::format("it has {} for {}, and this worker has {}", verdict.asked, verdict.field, verdict.offered);
+  } else {
+    cause = status == FrameStatus::stale_seq ? "its seq is not above the session's last" : "its session id is 0";
+  }
+  log_refusal_("refused the HELLO of \"{}\" with {}: {}", printable(unpadded(hello.name)), to_string(status), cause);
+}
+
+}  // namespace dspark::worker

@@ -1,0 +1,248 @@
+// The worker's state is one session and, per slot, a generation and a range of positions. No connection owns any of it:
+// the session id and a rising seq decide who may speak. A frame is checked whole before any slot changes, and then
+// each entry stands or falls alone. Nothing here is precious, because the client can replay any window; so whenever
+// it is unsure what the drafter holds, the worker empties the range and says so.
+#include "worker/state_machine.hpp"
+
+#include "protocol/sampling.hpp"
+#include "protocol/window.hpp"
+
+namespace dspark::worker {
+
+using protocol::Op;
+
+StateMachine::StateMachine(Spec spec, std::string_view name, Counters& counters)
+    : spec_(std::move(spec)),
+      hello_reply_(protocol::make_hello_reply(spec_, name)),
+      counters_(&counters),
+      reply_(spec_.geometry) {}
+
+StateMachine::Begun StateMachine::begin(Bytes message, MutableBytes reply, bool drafter_away) {
+  Begun begun;
+  if (const auto header = protocol::parse_header(message, message.size())) {
+    request_ = begun.request = *header;
+    begun.status = route(message.subspan(sizeof *header), drafter_away, begun);
+  } else {
+    begun.status = FrameStatus::malformed;
+  }
+  if (begun.status != FrameStatus::ok) count_refusal(begun.request.op, begun.status);
+  if (begun.next == Next::draft) return begun;
+
+  const bool describes_worker = begun.request.op == Op::hello && begun.status <= FrameStatus::config_mismatch;
+  if (describes_worker) store(reply, sizeof(protocol::Header), hello_reply_);
+  begun.reply_bytes = seal_reply(begun.request, begun.status, describes_worker ? sizeof hello_reply_ : 0, reply);
+  return begun;
+}
+
+FrameStatus StateMachine::route(Bytes body, bool drafter_away, Begun& begun) {
+  const Op op = request_.op;
+  if (op == Op::ping) return FrameStatus::ok;
+  if (drafter_away && (op == Op::hello || op == Op::step)) return FrameStatus::internal;
+  if (op == Op::hello) return greet(body, begun);
+  if (op != Op::step && op != Op::reset && op != Op::stats) return FrameStatus::unsupported_op;
+  if (!session_ || session_->id != request_.session) return FrameStatus::no_session;
+  if (request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
+  session_->last_seq = request_.seq;
+  begun.in_session = true;
+
+  if (op == Op::step) return begin_step(body, begun);
+  if (op == Op::reset) return reset(body, begun);
+  begun.next = Next::render_stats;
+  return FrameStatus::ok;
+}
+
+FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
+  if (const FrameStatus status = protocol::judge_hello(body, spec_).status; status != FrameStatus::ok) return status;
+  if (request_.session == 0) return FrameStatus::malformed;
+  if (session_ && session_->id == request_.session) {
+    if (request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
+    counters_->rehellos.add();
+  } else {
+    slots_.fill({});
+    begun.reset_slots = ~0U >> (kMaxSlots - spec_.geometry.max_slots);
+    counters_->new_sessions.add();
+    counters_->session.set(request_.session);
+  }
+  const auto hello = load<protocol::Hello>(body);
+  session_ = {request_.session, request_.seq, hello.max_model_len, Mode{hello.sample_mode}};
+  begun.in_session = true;
+  begun.next = Next::begin_session;
+  return FrameStatus::ok;
+}
+
+FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
+  if (body.size() != sizeof(std::uint32_t)) return FrameStatus::malformed;
+  begun.reset_slots = load<std::uint32_t>(body) & (~0U >> (kMaxSlots - spec_.geometry.max_slots));
+  for (std::uint32_t slot = 0; slot < kMaxSlots; ++slot) {
+    if (((begun.reset_slots >> slot) & 1U) != 0) slots_[slot] = {};
+  }
+  counters_->resets.add();
+  return FrameStatus::ok;
+}
+
+FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
+  counters_->step_frames.add();
+  const bool sampled = session_->mode == Mode::sampled;
+  const FrameStatus status = protocol::parse_step(body, spec_.geometry, sampled, step_);
+  if (status != FrameStatus::ok) return status;
+  counters_->steps.add();
+  counters_->rows.add(step_.head.row_count);
+
+  const bool margins = (step_.head.flags & protocol::kMargins) != 0 && spec_.offers_margins;
+  reply_.head = {.step_id = step_.head.step_id,
+                 .entry_count = step_.head.entry_count,
+                 .num_spec = static_cast<std::uint16_t>(spec_.geometry.num_spec),
+                 .flags = (margins ? protocol::kMargins : 0U) | (sampled ? protocol::kSampled : 0U)};
+  protocol::clear(reply_.drafts.view(0, step_.size(), sampled));
+  batch_ = {.step_id = step_.head.step_id, .want_margins = margins, .rows = step_.rows};
+  std::uint32_t first_row = 0;
+  for (std::size_t i = 0; i < step_.size(); ++i) {
+    const protocol::StepEntry& entry = step_.entries[i];
+    reply_.entries[i] = {.status = apply(entry, begun.reset_slots), .generation = entry.generation};
+    reply_.masks[i] = 0;
+    if (reply_.entries[i].status == EntryStatus::ok) {
+      add_to_batch(i, first_row);
+    } else {
+      (reply_.entries[i].status == EntryStatus::bad_entry ? counters_->bad_entries : counters_->stale_generation).add();
+    }
+    first_row += entry.row_count;
+  }
+  batch_.results = reply_.drafts.view(0, batch_.entries.size(), sampled);
+  begun.next = Next::draft;
+  return FrameStatus::ok;
+}
+
+EntryStatus StateMachine::apply(const protocol::StepEntry& entry, std::uint32_t& reset_slots) {
+  const Geometry& geometry = spec_.geometry;
+  Slot& slot = slots_[entry.slot];
+  if (slot.generation && protocol::is_newer(*slot.generation, entry.generation)) return EntryStatus::stale_generation;
+
+  const bool valid =
+      entry.row_count <= geometry.window && entry.anchor_pos >= 0 && entry.anchor_pos <= session_->max_model_len &&
+      (entry.row_count == 0 || (entry.first_pos >= 0 && entry.first_pos == entry.anchor_pos - entry.row_count)) &&
+      ((entry.flags & protocol::kNeedDraft) == 0 ||
+       static_cast<std::uint32_t>(entry.anchor_token) < geometry.vocab_size);
+  if (!valid) return EntryStatus::bad_entry;
+
+  if (slot.generation != entry.generation || (entry.flags & protocol::kNewGeneration) != 0) {
+    slot = {entry.generation, {}};
+    reset_slots |= 1U << entry.slot;
+  } else if (entry.verified > 0 && entry.row_count > 0 && entry.row_count - 1 <= entry.verified) {
+    counters_->verified_rounds.add();
+    counters_->accepted_drafts.add(entry.row_count - 1);
+  }
+
+  const auto range = entry.row_count > 0
+                         ? protocol::with_rows(slot.range, {entry.first_pos, entry.anchor_pos}, geometry.window)
+                         : protocol::rolled_back(slot.range, entry.anchor_pos);
+  slot.range = range.value_or(Range{});
+  return range ? EntryStatus::ok : EntryStatus::bad_entry;
+}
+
+void StateMachine::add_to_batch(std::size_t index, std::uint32_t first_row) {
+  const protocol::StepEntry& entry = step_.entries[index];
+  const std::size_t place = batch_.entries.size();
+  Entry& added = batch_entries_[place] = {.range = slots_[entry.slot].range,
+                                          .first_pos = entry.anchor_pos - entry.row_count,
+                                          .anchor_pos = entry.anchor_pos,
+                                          .slot = entry.slot,
+                                          .first_row = first_row,
+                                          .row_count = entry.row_count,
+                                          .wanted = entry.drafts_wanted(spec_.geometry.num_spec),
+                                          .anchor_token = entry.anchor_token};
+  if (step_.sampled() && added.wanted > 0) {
+    const protocol::SampleRecord& record = step_.records[index];
+    added.sample = record.mask;
+    added.sampling_key = protocol::sampling_key(request_.session, entry.slot, entry.generation, record.seed);
+  }
+  step_index_[place] = static_cast<std::uint8_t>(index);
+  batch_.entries = std::span(batch_entries_).first(place + 1);
+}
+
+StateMachine::Finished StateMachine::finish(bool drafter_failed, Timing timing, MutableBytes reply) {
+  Finished finished;
+  if (batch_.entries.size() < step_.size()) spread_results();
+  for (std::size_t i = 0; i < batch_.entries.size(); ++i) settle_entry(i, drafter_failed, finished);
+  if (finished.reset_slots != 0) counters_->internal_errors.add();
+
+  reply_.head.work_us = timing.work_us;
+  reply_.head.total_us = timing.total_us;
+  const std::size_t body_bytes = protocol::write_step_reply(reply_, reply.subspan(sizeof(protocol::Header)));
+  finished.reply_bytes = seal_reply(request_, FrameStatus::ok, body_bytes, reply);
+  return finished;
+}
+
+/// The drafter wrote its results densely. Moves them to their entries' places, from the back so that none is lost.
+void StateMachine::spread_results() {
+  for (std::size_t i = batch_.entries.size(); i-- > 0 && step_index_[i] != i;) {
+    protocol::copy(reply_.drafts_of(i), reply_.drafts_of(step_index_[i]));
+    protocol::clear(reply_.drafts_of(i));
+  }
+}
+
+void StateMachine::settle_entry(std::size_t batch_index, bool drafter_failed, Finished& finished) {
+  const Entry& entry = batch_entries_[batch_index];
+  const std::size_t index = step_index_[batch_index];
+  const Results drafts = reply_.drafts_of(index);
+  const protocol::Wanted wanted{entry.wanted, batch_.want_margins, entry.sample != 0};
+  protocol::EntryReply& answer = reply_.entries[index];
+
+  const std::string_view fault = drafter_failed || drafts.failed[0] != 0
+                                     ? "the drafter failed it"
+                                     : protocol::find_fault(drafts, wanted, spec_.geometry.vocab_size);
+  if (!fault.empty()) {
+    protocol::clear(drafts);
+    answer.status = EntryStatus::internal;
+    slots_[entry.slot].range = {};
+    finished.reset_slots |= 1U << entry.slot;
+    finished.fault = fault;
+    counters_->failed_entries.add();
+    return;
+  }
+  protocol::clear_unwanted(drafts, wanted);
+  answer.window_rows = static_cast<std::uint16_t>(entry.range.size());
+  reply_.masks[index] = entry.sample;
+  if (entry.wanted == 0) return;
+  counters_->drafted_requests.add();
+  counters_->n_out[entry.wanted].add();
+  if (protocol::is_partial(entry.range.size(), entry.anchor_pos, spec_.geometry.window)) {
+    answer.status = EntryStatus::partial_window;
+    counters_->partial_windows.add();
+  }
+}
+
+void StateMachine::forget_windows(const Spec& spec) {
+  for (Slot& slot : slots_) slot.range = {};
+  const bool session_stands = session_ && spec.identity == spec_.identity &&
+                              spec.markov_identity == spec_.markov_identity &&
+                              spec.max_model_len >= session_->max_model_len &&
+                              (session_->mode == Mode::sampled ? spec.offers_sampling : spec.offers_greedy);
+  if (!session_stands) end_session();
+  spec_ = spec;
+  hello_reply_ = protocol::make_hello_reply(spec_, unpadded(hello_reply_.name));
+}
+
+void StateMachine::count_refusal(Op op, FrameStatus status) {
+  switch (status) {
+    case FrameStatus::identity_mismatch:
+      return counters_->identity_mismatch.add();
+    case FrameStatus::bad_version:
+    case FrameStatus::config_mismatch:
+      return counters_->config_mismatch.add();
+    case FrameStatus::no_session:
+      return counters_->no_session.add();
+    case FrameStatus::stale_seq:
+      return counters_->stale_seq.add();
+    case FrameStatus::malformed:
+      return (op == Op::step ? counters_->malformed_steps : counters_->malformed_frames).add();
+    case FrameStatus::capacity:
+      return counters_->capacity_steps.add();
+    case FrameStatus::internal:
+      return counters_->internal_errors.add();
+    case FrameStatus::ok:
+    case FrameStatus::unsupported_op:
+      return;
+  }
+}
+
+}  // namespace dspark::worker

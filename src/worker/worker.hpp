@@ -1,0 +1,36 @@
+#pragma once
+
+#include <thread>
+
+#include "transport/greeting.hpp"
+#include "worker/dispatcher.hpp"
+
+namespace dspark::worker {
+
+/// How the network transport recognises dspark-v1.
+transport::Service dspark_service(Figures& figures);
+
+MessageLimits message_limits(const Geometry& geometry);
+
+/// Makes the arena, prepares the drafter, opens the transport, and runs the data thread while it lives.
+class Worker {
+ public:
+  /// Throws ConfigError.
+  Worker(Drafter& drafter, Transport& transport, Figures& figures, const std::string& name, std::optional<unsigned> cpu,
+         Faults faults);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  Dispatcher& dispatcher() { return *dispatcher_; }
+
+ private:
+  void run(const std::stop_token& stop);
+
+  Transport* transport_;
+  Arena arena_;
+  std::unique_ptr<Dispatcher> dispatcher_;
+  std::jthread thread_;
+};
+
+}  // namespace dspark::worker
