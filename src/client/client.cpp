@@ -1,0 +1,81 @@
+#include "dspark/client.hpp"
+
+#include "client/driver.hpp"
+#include "client/thread_courier.hpp"
+#include "dspark/error.hpp"
+
+namespace dspark {
+namespace {
+
+const ClientOptions& validated(const ClientOptions& options) {
+  options.spec.geometry.validate();
+  if (options.mode == Mode::sampled && options.want_margins) {
+    throw ConfigError("a sampled session has no margins; turn want_margins off");
+  }
+  return options;
+}
+
+}  // namespace
+
+std::string_view to_string(Outcome outcome) {
+  static constexpr std::array<std::string_view, 10> kNames = {"drafted",      "stored",   "disconnected", "timeout",
+                                                              "breaker_open", "deferred", "worker_error", "bad_reply",
+                                                              "released",     "disabled"};
+  return kNames.at(static_cast<std::size_t>(outcome));
+}
+
+struct Client::Parts {
+  explicit Parts(const ClientOptions& options)
+      : slots(options.spec, 1), courier(options, slots.memory()), driver(options, slots, courier) {
+    // Best effort: RDMA pins the rings itself, and TCP works without.
+    lock_in_memory(slots.memory());
+  }
+
+  client::Slots slots;
+  client::ThreadCourier courier;
+  client::Driver driver;
+};
+
+Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(validated(options))) {}
+Client::~Client() = default;
+
+ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
+  const Time deadline = Clock::now() + std::min<std::chrono::microseconds>(timeout, std::chrono::hours{24});
+  bool connected = parts_->driver.refresh_link();
+  while (!connected && !parts_->courier.gave_up() && Clock::now() < deadline) {
+    parts_->courier.wait_for_session(deadline);
+    connected = parts_->driver.refresh_link();
+  }
+  return {connected, parts_->courier.gave_up(), parts_->courier.detail()};
+}
+
+void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {
+  parts_->driver.set_deadlines(deadline, bulk_deadline);
+}
+
+void Client::admit(std::uint32_t slot) { parts_->slots.admit(slot); }
+
+std::span<std::byte> Client::append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count) {
+  return parts_->slots.append(slot, first_pos, row_count);
+}
+
+Resumption Client::resume(std::uint32_t slot, std::int64_t anchor_pos) {
+  return parts_->slots.resume(slot, anchor_pos);
+}
+
+void Client::release(std::uint32_t slot) { parts_->slots.release(slot); }
+
+const Round& Client::draft(std::span<const Ask> asks) {
+  parts_->driver.begin(asks, Clock::now(), false);
+  return wait();
+}
+
+void Client::submit(std::span<const Ask> asks) { parts_->driver.begin(asks, Clock::now(), true); }
+
+const Round* Client::poll() { return parts_->driver.poll(Clock::now()); }
+
+const Round& Client::wait() { return parts_->driver.wait(); }
+
+std::optional<std::string> Client::worker_stats() { return parts_->driver.fetch_stats(); }
+
+}  // namespace dspark

@@ -1,0 +1,180 @@
+#include "client/driver.hpp"
+
+#include <thread>
+
+#include "dspark/error.hpp"
+
+namespace dspark::client {
+
+using transport::Progress;
+
+Driver::Driver(const ClientOptions& options, Slots& slots, Courier& courier)
+    : mode_(options.mode), spin_(options.spin), slots_(&slots), courier_(&courier), book_(options, slots) {
+  set_deadlines(options.deadline, options.bulk_deadline);
+}
+
+Driver::~Driver() {
+  if (!session_.link) return;
+  // The courier may be in the middle of a send, so the link goes to it to be destroyed.
+  session_.link->kill();
+  courier_->withdraw_send();
+  courier_->give_up(std::move(session_), FrameStatus::ok);
+}
+
+void Driver::set_deadlines(Duration deadline, Duration bulk_deadline) {
+  constexpr Duration kLongest = std::chrono::hours{24};
+  if (deadline <= Duration{} || std::max(deadline, bulk_deadline) > kLongest) {
+    throw ConfigError("a deadline must be above 0 and at most 24 hours");
+  }
+  deadline_ = deadline;
+  bulk_deadline_ = std::max(deadline, bulk_deadline);
+}
+
+void Driver::require_round(bool wanted) const {
+  if ((state_ != State::idle) == wanted) return;
+  throw UsageError(wanted ? "there is no round to collect; submit one first"
+                          : "a round is in flight; collect it with poll or wait first");
+}
+
+void Driver::adopt_new_session() {
+  if (session_.link) return;
+  session_ = courier_->take_session();
+  if (!session_.link) return;
+  slots_->mark_all_dirty();
+  if (session_.worker_was_unreachable) breaker_.allow_probe();
+}
+
+bool Driver::refresh_link() {
+  if (state_ != State::idle && state_ != State::finished) return true;
+  adopt_new_session();
+  if (session_.link && session_.link->has_hung_up()) {
+    session_.worker_was_unreachable = true;
+    drop_link("it closed the connection");
+  }
+  return session_.link != nullptr;
+}
+
+void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
+  require_round(false);
+  slots_->check(asks, mode_);
+  adopt_new_session();
+  book_.open(asks);
+  state_ = State::finished;
+  if (!breaker_.allows_round()) {
+    // Nothing else would notice a worker that restarts meanwhile.
+    refresh_link();
+    return book_.abandon(courier_->gave_up() ? Outcome::disabled : Outcome::breaker_open);
+  }
+  if (!session_.link) return book_.abandon(courier_->gave_up() ? Outcome::disabled : Outcome::disconnected);
+
+  session_.worker_was_unreachable = false;
+  const bool on_its_way = session_.link->begin(book_.make_step(session_.id, ++session_.last_seq, session_.row_limit));
+  due_ = now + (book_.is_bulk() ? bulk_deadline_ : deadline_);
+  state_ = on_its_way || hand_off ? State::in_flight : State::to_send;
+  if (!on_its_way && hand_off) courier_->send(*session_.link, due_);
+}
+
+const Round* Driver::poll(Time now) {
+  require_round(true);
+  if (state_ == State::finished) return &collect();
+  // The link is asked before the clock: a reply that came while the caller was busy is as good as any.
+  Progress progress = state_ == State::replied ? Progress::done : session_.link->receive_some();
+  if (progress == Progress::done) state_ = State::replied;
+  if (progress == Progress::done && courier_->is_sending()) progress = Progress::pending;
+  if (progress == Progress::pending && now < due_) return nullptr;
+  conclude(progress);
+  return &collect();
+}
+
+const Round& Driver::wait() {
+  require_round(true);
+  if (state_ == State::finished) return collect();
+  transport::Link& link = *session_.link;
+  const bool to_send = state_ == State::to_send || courier_->withdraw_send();
+  Progress progress = to_send ? link.finish_sending({due_}, Clock::now() + spin_) : Progress::done;
+  if (progress == Progress::done && state_ != State::replied)
+    progress = link.finish_receiving({due_}, Clock::now() + spin_);
+  // A reply can overtake the courier's last few instructions.
+  while (progress == Progress::done && courier_->is_sending()) {
+    if (Clock::now() >= due_) progress = Progress::pending;
+    std::this_thread::yield();
+  }
+  conclude(progress);
+  return collect();
+}
+
+const Round& Driver::collect() {
+  state_ = State::idle;
+  return book_.round();
+}
+
+void Driver::conclude(Progress progress) {
+  if (progress == Progress::done) return read_reply();
+  drop_link(progress == Progress::failed ? session_.link->failure() : "a round missed its deadline");
+  fail_round(progress == Progress::failed ? Outcome::disconnected : Outcome::timeout);
+}
+
+void Driver::read_reply() {
+  const Bytes reply = session_.link->reply();
+  const auto header = reply_header(reply, {.op = protocol::Op::step, .seq = session_.last_seq, .session = session_.id});
+  if (!header) {
+    drop_link("a reply does not answer its request");
+    return fail_round(Outcome::bad_reply);
+  }
+  if (is_fatal(header->status)) {
+    session_.link->kill();
+    courier_->give_up(std::exchange(session_, {}), header->status);
+    return book_.abandon(Outcome::disabled);
+  }
+  if (header->status != FrameStatus::ok) {
+    // INTERNAL usually means a drafter that is restarting. HELLO tells when it is back, without costing rounds.
+    const bool wants_hello = header->status != FrameStatus::malformed && header->status != FrameStatus::capacity;
+    if (wants_hello) drop_link(to_string(header->status));
+    return fail_round(Outcome::worker_error);
+  }
+
+  const RoundBook::Settled settled = book_.settle(reply.subspan(sizeof *header));
+  if (!settled.fault.empty()) {
+    drop_link(settled.fault);
+    return fail_round(Outcome::bad_reply);
+  }
+  if (settled.any_drafted) {
+    breaker_.on_success();
+  } else if (settled.any_failed) {
+    breaker_.on_failure();
+  }
+  if (settled.stale_generation) {
+    session_.id = 0;
+    drop_link("it holds a newer generation of a slot");
+  }
+}
+
+void Driver::fail_round(Outcome outcome) {
+  book_.abandon(outcome);
+  breaker_.on_failure();
+}
+
+void Driver::drop_link(std::string_view why) {
+  session_.link->kill();
+  courier_->withdraw_send();
+  courier_->reconnect(std::exchange(session_, {}), why);
+}
+
+std::optional<std::string> Driver::fetch_stats() {
+  require_round(false);
+  if (!refresh_link()) return {};
+  const protocol::Header request{.op = protocol::Op::stats, .seq = ++session_.last_seq, .session = session_.id};
+  try {
+    const Bytes reply = session_.link->call(
+        {static_cast<std::uint16_t>(request.op), request.seq, bytes_of(request), {}}, {Clock::now() + bulk_deadline_});
+    if (const auto header = reply_header(reply, request); header && header->status == FrameStatus::ok) {
+      return std::string(reinterpret_cast<const char*>(reply.data()) + sizeof request, header->body_bytes);
+    }
+    drop_link("it refused STATS");
+  } catch (const std::runtime_error&) {
+    drop_link("STATS got no reply");
+  }
+  return {};
+}
+
+}  // namespace dspark::client

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "client/breaker.hpp"
+#include "client/courier.hpp"
+#include "client/round_book.hpp"
+
+namespace dspark::client {
+
+/// Takes rounds over the link: deadlines, what each failure calls for, and the breaker. Only `wait` and `fetch_stats`
+/// block or read the clock, so a simulator can run the rest on a fake one.
+class Driver {
+ public:
+  Driver(const ClientOptions& options, Slots& slots, Courier& courier);
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  ~Driver();
+
+  void set_deadlines(Duration deadline, Duration bulk_deadline);
+  /// Picks up a new link, and lets go of one that the worker has closed. True if there is one.
+  bool refresh_link();
+
+  /// With `hand_off`, the courier sends. Without, `wait` does.
+  void begin(std::span<const Ask> asks, Time now, bool hand_off);
+  const Round* poll(Time now);
+  const Round& wait();
+
+  std::optional<std::string> fetch_stats();
+
+ private:
+  enum class State { idle, to_send, in_flight, replied, finished };
+
+  void require_round(bool wanted) const;
+  void adopt_new_session();
+  void conclude(transport::Progress progress);
+  void read_reply();
+  void fail_round(Outcome outcome);
+  void drop_link(std::string_view why);
+  const Round& collect();
+
+  Mode mode_;
+  Duration spin_;
+  Duration deadline_{};
+  Duration bulk_deadline_{};
+  Slots* slots_;
+  Courier* courier_;
+  RoundBook book_;
+  Breaker breaker_;
+  Session session_;
+  State state_ = State::idle;
+  Time due_;
+};
+
+}  // namespace dspark::client

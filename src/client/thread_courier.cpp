@@ -1,0 +1,107 @@
+#include "client/thread_courier.hpp"
+
+#include "base/thread.hpp"
+
+namespace dspark::client {
+
+ThreadCourier::ThreadCourier(const ClientOptions& options, Bytes window_memory)
+    : dialer_(options.endpoint, link_shape(options.spec.geometry, window_memory)),
+      connector_(
+          options, [this, timeout = options.connect_timeout] { return dialer_.dial(timeout, cancel_.fd()); },
+          std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
+      thread_(start_thread("dspark-client", [this](const std::stop_token& stop) { run(stop); })) {}
+
+ThreadCourier::~ThreadCourier() {
+  thread_.request_stop();
+  cancel_.signal();
+  wake_.signal();
+}
+
+void ThreadCourier::reconnect(Session session, std::string_view why) {
+  {
+    const std::lock_guard lock(mutex_);
+    lost_ = std::move(session);
+    lost_because_ = why;
+    if (!gave_up_) detail_ = why;
+  }
+  wake_.signal();
+}
+
+void ThreadCourier::give_up(Session session, FrameStatus status) {
+  {
+    const std::lock_guard lock(mutex_);
+    detail_ = fmt::format("the worker answered {}", to_string(status));
+    gave_up_ = true;
+  }
+  reconnect(std::move(session), {});
+}
+
+Session ThreadCourier::take_session() {
+  if (!is_ready_) return {};
+  const std::lock_guard lock(mutex_);
+  is_ready_ = false;
+  return std::move(ready_);
+}
+
+void ThreadCourier::send(transport::Link& link, Time deadline) {
+  send_link_ = &link;
+  send_deadline_ = deadline;
+  send_state_ = SendState::queued;
+  wake_.signal();
+}
+
+bool ThreadCourier::withdraw_send() {
+  SendState queued = SendState::queued;
+  return send_state_.compare_exchange_strong(queued, SendState::idle);
+}
+
+void ThreadCourier::wait_for_session(Time deadline) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline, [this] { return is_ready_ || gave_up_; });
+}
+
+std::string ThreadCourier::detail() {
+  const std::lock_guard lock(mutex_);
+  return detail_;
+}
+
+void ThreadCourier::run(const std::stop_token& stop) {
+  do {
+    wake_.clear();
+    if (SendState queued = SendState::queued; send_state_.compare_exchange_strong(queued, SendState::active)) {
+      // A failure shows again to whoever receives.
+      send_link_->finish_sending({send_deadline_, cancel_.fd()});
+      send_state_ = SendState::idle;
+    }
+    std::unique_lock lock(mutex_);
+    std::optional<Session> lost = std::exchange(lost_, std::nullopt);
+    const std::string_view why = lost_because_;
+    lock.unlock();
+    if (lost && !gave_up_) connect(std::move(*lost), why);
+  } while (!stop.stop_requested() && wake_.wait_until(kNever));
+}
+
+void ThreadCourier::connect(Session lost, std::string_view why) {
+  if (!why.empty()) log_("lost the worker: {}", why);
+  connector_.take_over(std::move(lost));
+  for (bool first = true;; first = false) {
+    const Time began = Clock::now();
+    Connector::Attempt attempt = connector_.attempt(cancel_.fd());
+    if (is_readable(cancel_.fd())) return;
+    const bool connected = attempt.session.link != nullptr;
+    if (connected) log_("connected to {}", attempt.detail);
+    if (attempt.fatal) log::error("drafting is off for good: {}", attempt.detail);
+    if (first && !connected && !attempt.fatal) log_("cannot connect, and will keep trying: {}", attempt.detail);
+    {
+      const std::lock_guard lock(mutex_);
+      detail_ = std::move(attempt.detail);
+      ready_ = std::move(attempt.session);
+      is_ready_ = connected;
+      gave_up_ = attempt.fatal;
+    }
+    changed_.notify_all();
+    if (connected || attempt.fatal || cancel_.wait_until(began + attempt.pause)) return;
+  }
+}
+
+}  // namespace dspark::client
