@@ -1,0 +1,84 @@
+"""One request's dealings with the worker."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from dsparkd import Ask, Client
+from dsparkd.engine.deadline import Deadline
+from dsparkd.engine.taps import Taps
+from dsparkd.engine.verify import Draft
+
+
+class Proposal(NamedTuple):
+    drafts: list[Draft]
+    outcome: str
+    wait_ms: float
+
+
+NO_PROPOSAL = Proposal([], "alone", 0.0)
+
+
+class RemoteDrafter(ExitStack):
+    """Holds a slot of the client, and the taps on the target, for the length of a `with` block."""
+
+    def __init__(
+        self, model: PreTrainedModel, client: Client, slot: int, sampling_seed: int | None, max_deadline_ms: int
+    ) -> None:
+        super().__init__()
+        _check_pairing(model, client)
+        self._client = client
+        self._slot = slot
+        self._seed = sampling_seed if client.sampled else None
+        self._deadline = Deadline(max_deadline_ms)
+        self._anchor_pos = 0
+        self._verified = 0
+        with ExitStack() as undo:
+            self._taps = undo.enter_context(Taps(model, client.spec.geometry.taps))
+            client.admit(slot)
+            undo.callback(client.release, slot)
+            self.push(undo.pop_all())
+
+    def commit(self, kept: int) -> None:
+        """Queues the rows of the first `kept` tokens of the target's last pass. The rest were rejected drafts."""
+        rows = self._taps.take()[0, :kept]
+        if self._anchor_pos + kept <= self._client.spec.max_model_len:
+            self._client.append(self._slot, self._anchor_pos, rows)
+        self._anchor_pos += kept
+
+    def propose(self, anchor_token: int, limit: int) -> Proposal:
+        """At most `limit` drafts to follow the anchor; none while the worker is away."""
+        if limit == 0 or self._anchor_pos > self._client.spec.max_model_len:
+            return NO_PROPOSAL
+        sample = self._seed is not None
+        ask = Ask(self._slot, anchor_token, verified=self._verified, sample=sample, seed=self._seed or 0)
+        self._client.set_deadlines(self._deadline.ms, self._deadline.max_ms)
+        start = time.perf_counter()
+        (reply,) = self._client.draft([ask])
+        wait_ms = 1000 * (time.perf_counter() - start)
+        if reply.outcome == "drafted":
+            self._deadline.met(wait_ms)
+        else:
+            self._deadline.forget()
+
+        tokens = reply.ids[:limit].tolist()
+        if sample:
+            drafts = [Draft(t, torch.tensor(reply.support[i]), torch.tensor(reply.q[i])) for i, t in enumerate(tokens)]
+        else:
+            drafts = [Draft.certain(token) for token in tokens]
+        self._verified = len(drafts)
+        return Proposal(drafts, reply.outcome, wait_ms)
+
+
+def _check_pairing(model: PreTrainedModel, client: Client) -> None:
+    target, geometry = model.config.get_text_config(), client.spec.geometry
+    if (geometry.hidden, geometry.vocab_size) != (target.hidden_size, target.vocab_size):
+        raise ValueError(
+            f"the drafter is for a target of hidden size {geometry.hidden} and vocabulary {geometry.vocab_size}, but "
+            f"this one has {target.hidden_size} and {target.vocab_size}; serve the drafter that was trained for it"
+        )

@@ -1,0 +1,63 @@
+"""Reads context rows out of a transformers model while it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+EMBEDDING_TAP = -1
+
+
+def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
+    """The stack of decoder layers, whatever this family calls it (`layers`, `h`, `blocks`)."""
+    depth = model.config.get_text_config().num_hidden_layers
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return module
+    raise ValueError(f"{type(model).__name__} has no list of {depth} decoder layers to tap")
+
+
+class Taps(ExitStack):
+    """Hooks on the residual stream as it leaves the given layers, for the length of a `with` block.
+
+    `output_hidden_states` would keep every layer alive, and would hand over the last one after the final norm.
+    """
+
+    def __init__(self, model: PreTrainedModel, layer_ids: Sequence[int]) -> None:
+        super().__init__()
+        layers = decoder_layers(model)
+        if not all(EMBEDDING_TAP <= layer_id < len(layers) for layer_id in layer_ids):
+            raise ValueError(f"the drafter taps layers {list(layer_ids)}, but the target has only {len(layers)}")
+        self._passes: list[list[Tensor]] = [[] for _ in layer_ids]
+        for states, layer_id in zip(self._passes, layer_ids, strict=True):
+            if layer_id == EMBEDDING_TAP:
+                hook = layers[0].register_forward_pre_hook(partial(_keep_input, states), with_kwargs=True)
+            else:
+                hook = layers[layer_id].register_forward_hook(partial(_keep_output, states))
+            self.callback(hook.remove)
+
+    def take(self) -> Tensor:
+        """The rows of all positions run since the last call: bfloat16 [batch, positions, taps * hidden] on the CPU."""
+        taps = [torch.cat(states, dim=1).cpu() for states in self._passes]
+        for states in self._passes:
+            states.clear()
+        return torch.cat(taps, dim=-1)
+
+
+def _keep(states: list[Tensor], hidden: Tensor) -> None:
+    # A copy even in bfloat16, since some families add to the residual stream in place.
+    states.append(hidden.detach().to(torch.bfloat16, copy=True))
+
+
+def _keep_input(states: list[Tensor], _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    _keep(states, args[0] if args else kwargs["hidden_states"])
+
+
+def _keep_output(states: list[Tensor], _layer: nn.Module, _args: tuple[Any, ...], output: Any) -> None:
+    _keep(states, output if isinstance(output, Tensor) else output[0])

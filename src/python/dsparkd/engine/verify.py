@@ -1,0 +1,39 @@
+"""Decides whether a sampled draft stands, in a way that leaves the target's distribution as it was."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Draft(NamedTuple):
+    """A token, and the distribution that it was drawn from: probabilities `q` on the ids `support`."""
+
+    token: int
+    support: Tensor
+    q: Tensor
+
+    @classmethod
+    def certain(cls, token: int) -> Draft:
+        """A greedy draft, which is a draw from a distribution with one outcome."""
+        return cls(token, torch.tensor([token]), torch.ones(1))
+
+
+def choose_sampled(logits: Tensor, draft: Draft | None, generator: torch.Generator) -> int:
+    """A token distributed as softmax(logits) that equals the draft as often as any such token can.
+
+    This is the rejection rule of Leviathan et al. (arXiv 2211.17192): keep the draft with probability p / q, or else
+    draw from what p has in excess of q. The draft itself has no excess then, so equality tells acceptance.
+    """
+    p = logits.softmax(dim=0).to("cpu", torch.float64)
+    if draft is not None:
+        q = torch.zeros_like(p).index_add_(0, draft.support, draft.q.double())
+        if torch.rand((), dtype=torch.float64, generator=generator) * q[draft.token] < p[draft.token]:
+            return draft.token
+        excess = (p - q).clamp_(min=0)
+        if not excess.any():  # p and q differ by rounding alone.
+            return draft.token
+        p = excess
+    return int(torch.multinomial(p, 1, generator=generator))

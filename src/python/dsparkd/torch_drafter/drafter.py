@@ -1,0 +1,124 @@
+"""The worker's `Drafter` calls, on top of the pipeline."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsparkd import Batch, Drafter, Spec, sample
+from dsparkd.torch_drafter.model import Model
+from dsparkd.torch_drafter.pipeline import NewRows, Pipeline, Request
+from dsparkd.torch_drafter.runner import Runner
+
+CLIENT_DEADLINE_MS = 50
+WARM_UP_STEPS = 3
+
+log = logging.getLogger("dsparkd")
+
+
+class TorchDrafter(Drafter):
+    """It has no `reset`: the range of each entry already hides whatever else a ring holds."""
+
+    _pipeline: Pipeline
+
+    def __init__(self, model: Model, spec: Spec, runner: Runner) -> None:
+        self.spec = spec
+        self._model = model
+        self._runner = runner
+        self._warm_step_ms = 0.0
+        self._non_finite_entries = 0
+
+    def prepare(self, arena: NDArray[np.uint8]) -> None:
+        self._runner.register(arena)
+        with self._runner.running():
+            self._pipeline = Pipeline(self._model, self.spec.geometry, self._runner)
+            self._pipeline.limit_positions(self.spec.max_model_len)
+            self._warm_step_ms = min(self._rehearse_ms() for _ in range(WARM_UP_STEPS))
+        if self._warm_step_ms > CLIENT_DEADLINE_MS:
+            log.warning(
+                "a warmed-up step with every slot in use takes %.0f ms on %s, and clients give up after %d ms by "
+                "default: raise their deadline, lower --max-slots or use a faster --device",
+                self._warm_step_ms,
+                self._runner.device,
+                CLIENT_DEADLINE_MS,
+            )
+
+    def begin_session(self, max_model_len: int, sampled: bool) -> None:
+        with self._runner.running():
+            self._pipeline.limit_positions(max_model_len)
+
+    def step(self, batch: Batch) -> None:
+        entries = batch.entries
+        runs = [NewRows(entry.slot, entry.first_row, entry.row_count, entry.first_pos) for entry in entries]
+        with self._runner.running():
+            self._pipeline.store(batch.rows, runs)
+            if drafting := [index for index, entry in enumerate(entries) if entry.wanted]:
+                self._draft(batch, drafting)
+            finite = self._pipeline.finite_rows()
+        for index, run in enumerate(runs):
+            if not finite[run.first_row : run.first_row + run.row_count].all():
+                batch.failed[index] = 1
+                self._non_finite_entries += 1
+
+    def healthy(self) -> bool:
+        try:
+            with self._runner.running():
+                self._pipeline.finite_rows()
+        except RuntimeError:  # After a fault on the GPU every later call fails too, until the process ends.
+            return False
+        return True
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "device": str(self._runner.device),
+            "dtype": str(self._model.fc.weight.dtype).removeprefix("torch."),
+            "warm_step_ms": round(self._warm_step_ms, 3),
+            "non_finite_entries": self._non_finite_entries,
+        }
+
+    def _draft(self, batch: Batch, indices: Sequence[int]) -> None:
+        """Drafts for the entries at `indices`. The worker itself fails one whose results are not finite."""
+        entries = [batch.entries[index] for index in indices]
+        self._pipeline.begin_blocks([Request(e.slot, e.end - e.begin, e.anchor_token, e.anchor_pos) for e in entries])
+        for position in range(max(entry.wanted for entry in entries)):
+            self._pipeline.pick(position)
+            if any(entry.sample for entry in entries):
+                self._draw(batch, indices, position)
+        picks = self._pipeline.picks()
+        for request, (index, entry) in enumerate(zip(indices, entries, strict=True)):
+            batch.ids[index, : entry.wanted] = picks.ids[request, : entry.wanted]
+            batch.confidences[index, : entry.wanted] = picks.confidences[request, : entry.wanted]
+            if batch.want_margins:
+                batch.margins[index, : entry.wanted] = picks.margins[request, : entry.wanted]
+
+    def _draw(self, batch: Batch, indices: Sequence[int], position: int) -> None:
+        """Swaps the best token for a drawn one, before the next position's Markov bias reads it."""
+        for request, (index, logits) in enumerate(zip(indices, self._pipeline.logits(position), strict=True)):
+            entry = batch.entries[index]
+            if not entry.sample or position >= entry.wanted:
+                continue
+            support, q = batch.support[index, position], batch.q[index, position]
+            token = sample(logits, entry.sampling_key, batch.step_id, entry.anchor_pos + position, support, q)
+            if token is None:
+                batch.failed[index] = 1
+            else:
+                self._pipeline.replace_pick(position, request, token)
+
+    def _rehearse_ms(self) -> float:
+        """Times the largest ordinary decode round: every slot drafts, after all of its last drafts were accepted."""
+        geometry = self.spec.geometry
+        count = min(1 + geometry.num_spec, geometry.window, geometry.max_rows // geometry.max_slots)
+        slots = range(geometry.max_slots)
+        rows = np.zeros((len(slots) * count, geometry.row_bytes), dtype=np.uint8)
+        start = time.perf_counter()
+        self._pipeline.store(rows, [NewRows(slot, slot * count, count, 0) for slot in slots])
+        self._pipeline.begin_blocks([Request(slot, count, 0, count) for slot in slots])
+        for position in range(geometry.num_spec):
+            self._pipeline.pick(position)
+        self._pipeline.picks()
+        return 1000 * (time.perf_counter() - start)

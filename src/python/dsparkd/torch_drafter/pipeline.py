@@ -1,0 +1,175 @@
+"""The model's work in a step, cut into stages over fixed buffers so that a GPU can replay them as graphs.
+
+A step stores its new rows, runs one block for each request that wants drafts, and then picks the drafts position by
+position. Position p of a slot lives in cell p % window of that slot's ring. Nothing is ever erased: a block sees only
+the cells of its request's valid range, which makes rollbacks and resets free. Padding works on one spare ring.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dsparkd.spec import Geometry
+from dsparkd.torch_drafter.model import KeysValues, Model
+from dsparkd.torch_drafter.runner import Runner, Stage
+
+
+class NewRows(NamedTuple):
+    slot: int
+    first_row: int
+    row_count: int
+    first_pos: int
+
+
+class Request(NamedTuple):
+    slot: int
+    context_rows: int
+    anchor_token: int
+    anchor_pos: int
+
+
+class Picks(NamedTuple):
+    """Each is [requests, num_spec], and holds leftovers after the last position that was picked."""
+
+    ids: NDArray[np.int64]
+    confidences: NDArray[np.float32]
+    margins: NDArray[np.float32]
+
+
+class SizedStages:
+    """One stage, built for each batch size that the runner wants."""
+
+    def __init__(self, runner: Runner, limit: int, stage: Callable[[int], None]) -> None:
+        self._sizes = runner.sizes(limit)
+        # Largest first, so that the smaller ones fit in the memory that it leaves in the pool.
+        self._stages: dict[int, Stage] = {size: runner.compile(partial(stage, size)) for size in reversed(self._sizes)}
+
+    def run(self, count: int) -> None:
+        self._stages[self._sizes[bisect_left(self._sizes, count)]]()
+
+
+class Pipeline:
+    """Build it and call it inside `runner.running()`."""
+
+    def __init__(self, model: Model, geometry: Geometry, runner: Runner) -> None:
+        self._model = model
+        self._geometry = geometry
+        self._dtype = model.fc.weight.dtype
+        config, slots, drafts = model.config, geometry.max_slots, geometry.num_spec
+        zeros = partial(torch.zeros, device=runner.device)
+
+        ring = (slots + 1, geometry.window, config.num_key_value_heads, config.head_dim)
+        self._rings = [KeysValues(zeros(ring, dtype=self._dtype), zeros(ring, dtype=self._dtype)) for _ in model.layers]
+        self._spare_slot = slots
+
+        self._rows = zeros((geometry.max_rows, geometry.row_bytes), dtype=torch.uint8)
+        self._row_places = zeros((geometry.max_rows, 2), dtype=torch.int64)
+        self._row_is_finite = zeros(geometry.max_rows, dtype=torch.bool)
+
+        self._requests = zeros((slots, len(Request._fields)), dtype=torch.int64)
+        self._last_position = zeros((), dtype=torch.int64)
+        self._hidden = zeros((slots, drafts, config.hidden_size), dtype=self._dtype)
+        self._markov_state = zeros((slots, config.markov_rank), dtype=self._dtype)
+        self._logits = zeros((drafts, slots, config.vocab_size), dtype=torch.float32)
+        self._tokens = zeros((slots, 1 + drafts), dtype=torch.int64)  # The anchor, then the drafts.
+        self._confidences = zeros((slots, drafts), dtype=torch.float32)
+        self._margins = zeros((slots, drafts), dtype=torch.float32)
+        self._request_count = 0
+
+        self._store = SizedStages(runner, geometry.max_rows, self._store_stage)
+        self._block = SizedStages(runner, slots, self._block_stage)
+        self._picks = [SizedStages(runner, slots, partial(self._pick_stage, index)) for index in range(drafts)]
+
+    def limit_positions(self, max_model_len: int) -> None:
+        self._last_position.fill_(max_model_len - 1)
+
+    def store(self, rows: NDArray[np.uint8], runs: Sequence[NewRows]) -> None:
+        """Rows that no run claims, such as those of a refused entry, go to the spare ring."""
+        if len(rows) == 0:
+            return
+        places = np.full((self._geometry.max_rows, 2), (self._spare_slot, 0), dtype=np.int64)
+        for run in runs:
+            claimed = places[run.first_row : run.first_row + run.row_count]
+            claimed[:, 0] = run.slot
+            claimed[:, 1] = np.arange(run.first_pos, run.first_pos + run.row_count)
+        _upload(self._row_places, places)
+        # As bytes, because rows on the wire need not be aligned.
+        _upload(self._rows[: len(rows)], rows)
+        self._store.run(len(rows))
+
+    def finite_rows(self) -> NDArray[np.bool_]:
+        """Which rows of the last `store` were usable."""
+        return self._row_is_finite.cpu().numpy()
+
+    def begin_blocks(self, requests: Sequence[Request]) -> None:
+        padding = [Request(self._spare_slot, 0, 0, 0)] * (self._geometry.max_slots - len(requests))
+        _upload(self._requests, np.array([*requests, *padding], dtype=np.int64))
+        self._request_count = len(requests)
+        self._block.run(len(requests))
+
+    def pick(self, index: int) -> None:
+        """Takes the best token as draft `index` of every request. Call it for 0, 1, 2 and so on."""
+        self._picks[index].run(self._request_count)
+
+    def logits(self, index: int) -> NDArray[np.float32]:
+        """What `pick(index)` chose from, Markov bias included."""
+        return self._logits[index, : self._request_count].cpu().numpy()
+
+    def replace_pick(self, index: int, request: int, token: int) -> None:
+        self._tokens[request, 1 + index].fill_(token)
+
+    def picks(self) -> Picks:
+        outputs = (self._tokens[:, 1:], self._confidences, self._margins)
+        return Picks(*(output[: self._request_count].cpu().numpy() for output in outputs))
+
+    def _store_stage(self, size: int) -> None:
+        slots, positions = self._row_places[:size].unbind(dim=1)
+        rows = self._rows[:size].view(torch.bfloat16).to(self._dtype)
+        cells = positions % self._geometry.window
+        finite = self._row_is_finite[:size].fill_(True)
+        for rings, layer in zip(self._rings, self._model.context(rows, positions), strict=True):
+            for ring, fresh in zip(rings, layer, strict=True):
+                finite &= fresh.isfinite().flatten(1).all(dim=1)
+                # A masked NaN still poisons attention (0 * NaN), so none may ever enter a ring.
+                ring[slots, cells] = fresh.nan_to_num(0.0, 0.0, 0.0)
+
+    def _block_stage(self, size: int) -> None:
+        slots, context_rows, anchor_tokens, anchor_positions = self._requests[:size].unbind(dim=1)
+        window, block_size = self._geometry.window, self._model.config.block_size
+        arange = partial(torch.arange, device=slots.device)
+
+        cell_ages = (anchor_positions[:, None] - 1 - arange(window)) % window
+        in_range = cell_ages < context_rows[:, None]
+        visible = torch.cat([in_range, in_range.new_ones(size, block_size)], dim=1)
+        positions = torch.minimum(anchor_positions[:, None] + arange(block_size), self._last_position)
+        context = (KeysValues(rings.keys[slots], rings.values[slots]) for rings in self._rings)
+
+        # The whole block runs even for fewer drafts: its rows see each other.
+        hidden = self._model.block(anchor_tokens[:, None], positions[:, None], context, visible[:, None])
+        self._hidden[:size] = hidden[:, 0, : self._geometry.num_spec]
+        self._logits[:, :size] = self._model.lm_head(self._hidden[:size]).transpose(0, 1)
+        self._tokens[:size, 0] = anchor_tokens
+        self._markov_state.zero_()
+
+    def _pick_stage(self, index: int, size: int) -> None:
+        hidden, previous, logits = self._hidden[:size, index], self._tokens[:size, index], self._logits[index, :size]
+        if self._model.markov_head is not None:
+            bias, self._markov_state[:size] = self._model.markov_head(hidden, previous, self._markov_state[:size])
+            logits += bias
+        best, tokens = logits.max(dim=1)  # Unlike topk, it promises the lowest id on a tie.
+        self._tokens[:size, 1 + index] = tokens
+        self._margins[:size, index] = best - logits.scatter(1, tokens[:, None], -torch.inf).amax(dim=1)
+        self._confidences[:size, index] = self._model.confidence(hidden, previous)
+
+
+def _upload(destination: Tensor, source: NDArray[np.uint8] | NDArray[np.int64]) -> None:
+    # CUDA stages ordinary memory before the call returns, and reads the registered arena in place.
+    destination.copy_(torch.from_numpy(source), non_blocking=True)

@@ -1,0 +1,92 @@
+"""How the pipeline's stages get run: called one operation at a time, or replayed as CUDA graphs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dsparkd.spec import ConfigError
+
+# Reads and writes only tensors that outlive it, with shapes that never change, and never waits for the device.
+Stage = Callable[[], None]
+
+# Libraries pick kernels and allocate workspaces on first use, which they may not do during a capture.
+RUNS_BEFORE_CAPTURE = 2
+
+
+class Runner:
+    """Runs each stage as it is, on exactly the rows and requests that came."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def sizes(self, limit: int) -> list[int]:
+        """The ascending batch sizes to build stages for. A batch is padded to the next one."""
+        return list(range(1, limit + 1))
+
+    def compile(self, stage: Stage) -> Stage:
+        return stage
+
+    def register(self, arena: NDArray[np.uint8]) -> None:
+        """Lets the device read the arena directly."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds all work. When it ends, nothing is reading the arena any more."""
+        with torch.inference_mode():
+            yield
+
+
+class CudaRunner(Runner):
+    """A step is hundreds of small kernels, and launching them from Python would take longer than running them."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # Stages leave nothing behind in the pool and never overlap, so they can share one in any order.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def sizes(self, limit: int) -> list[int]:
+        return doubling_sizes(limit)
+
+    def compile(self, stage: Stage) -> Stage:
+        for _ in range(RUNS_BEFORE_CAPTURE):
+            stage()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            stage()
+        return graph.replay
+
+    def register(self, arena: NDArray[np.uint8]) -> None:
+        # The weights were uploaded on the default stream, which ours does not wait for.
+        torch.cuda.synchronize(self.device)
+        status = int(torch.cuda.cudart().cudaHostRegister(arena.ctypes.data, arena.nbytes, 0))  # type: ignore[no-untyped-call]
+        if status != 0:
+            raise ConfigError(
+                f"CUDA could not register the {arena.nbytes >> 20} MiB of receive buffers (cudaError {status}); "
+                "lower --max-rows, or raise the limit on locked memory (ulimit -l)"
+            )
+        weakref.finalize(self, _unregister, arena).atexit = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # The current device and stream belong to a thread, and steps come on another one than `prepare`.
+        with torch.inference_mode(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            try:
+                yield
+            finally:
+                self._stream.synchronize()
+
+
+def doubling_sizes(limit: int) -> list[int]:
+    """1, 2, 4 and so on, then `limit`: few graphs, and less than half of any batch is padding."""
+    return [1 << power for power in range((limit - 1).bit_length())] + [limit]
+
+
+def _unregister(arena: NDArray[np.uint8]) -> None:
+    torch.cuda.cudart().cudaHostUnregister(arena.ctypes.data)  # type: ignore[no-untyped-call]
