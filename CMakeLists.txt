@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(dsparkd VERSION 0.1.0 DESCRIPTION "A remote drafter for speculative decoding" LANGUAGES C CXX)
+
+option(DSPARK_RDMA "Build the RDMA transports, which need rdma-core" ON)
+option(DSPARK_PYTHON "Build the Python package, which needs nanobind" OFF)
+option(DSPARK_TESTS "Build the tests and the benchmarks" OFF)
+option(DSPARK_FUZZ "Link the fuzz targets with libFuzzer, which needs clang" OFF)
+option(DSPARK_WERROR "Make warnings errors" OFF)
+set(DSPARK_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
+
+include(GNUInstallDirs)
+include(cmake/toolchain.cmake)
+include(cmake/targets.cmake)
+
+# From the bottom up: a folder uses only those before it.
+foreach(folder base protocol transport worker drafter client ops cli)
+  add_subdirectory(src/${folder})
+endforeach()
+if(DSPARK_PYTHON)
+  add_subdirectory(src/python)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+
+if(DSPARK_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,3 @@
+find_package(benchmark CONFIG REQUIRED)
+
+dspark_add_folders()

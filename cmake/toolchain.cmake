@@ -1,0 +1,31 @@
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "dsparkd needs Linux. Elsewhere, use Docker or WSL2.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Without this, position-independent code may not inline a function that a shared library exports.
+add_compile_options(-fno-semantic-interposition)
+
+find_program(DSPARK_CCACHE ccache)
+if(DSPARK_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${DSPARK_CCACHE})
+endif()
+
+if(DSPARK_SANITIZE)
+  add_compile_options(-fsanitize=${DSPARK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${DSPARK_SANITIZE})
+endif()
+if(DSPARK_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "cli/flags.hpp"
+
+namespace dspark::cli {
+
+inline constexpr int kExitOk = 0, kExitBadConfig = 1, kExitBadUsage = 2, kExitDrafterDead = 3;
+
+class Command {
+ public:
+  Command() = default;
+  Command(const Command&) = delete;
+  Command& operator=(const Command&) = delete;
+  virtual ~Command() = default;
+
+  virtual void declare(Flags& flags) = 0;
+  /// Gives the exit status. An exception becomes one line on standard error, and `kExitBadConfig`.
+  virtual int run() = 0;
+  /// For a command that also reports such a failure on standard output.
+  virtual void on_failure(std::string_view /*message*/) {}
+};
+
+std::unique_ptr<Command> make_serve();
+std::unique_ptr<Command> make_doctor();
+
+}  // namespace dspark::cli

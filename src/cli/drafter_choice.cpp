@@ -1,0 +1,76 @@
+#include "cli/drafter_choice.hpp"
+
+#include <cstdlib>
+
+#include "cli/spec_options.hpp"
+
+namespace dspark::cli {
+namespace {
+
+constexpr std::string_view kForms = "hash, null, dspark:DIR, torch:DIR_OR_HUB_ID, python:MODULE:FACTORY or exec:PATH";
+constexpr unsigned kMaxThreads = 1024;
+
+}  // namespace
+
+void DrafterChoice::declare(Flags& flags) {
+  using std::chrono::seconds;
+  flags.text("--drafter", "KIND", choice_, std::string(kForms));
+  declare_spec(flags, spec_);
+  flags.number("--threads", threads_, "dspark, torch: threads for the model; 0 for every core", 0, kMaxThreads);
+  flags.choice("--weights", weights_, {{"bf16", WeightFormat::bf16}, {"int8", WeightFormat::int8}},
+               "dspark: how the weights are held");
+  flags.text("--isa", "avx512|avx2|neon|baseline", instruction_set_, "dspark: the instruction set [the best]");
+  flags.text("--device", "NAME", device_, "torch: cpu, cuda or cuda:N [cpu]");
+  flags.text("--dtype", "NAME", dtype_, "torch: float32 or bfloat16");
+  flags.text("--python", "PATH", python_, "torch, python: the interpreter [$DSPARKD_PYTHON, else python3]");
+  flags.duration<seconds>("--load-timeout-s", load_timeout_, "How long a child may take to load", 0.001);
+  flags.duration<seconds>("--idle-unload", idle_unload_, "End the child after N seconds with no engine; 0 for never");
+}
+
+DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const {
+  const auto [kind, source] = split_once(choice_, ':');
+  const bool is_child = kind == "torch" || kind == "python" || kind == "exec";
+  if (choice_ != "hash" && choice_ != "null" && (source.empty() || (kind != "dspark" && !is_child))) {
+    throw ConfigError(fmt::format("'{}' is not a drafter; --drafter is {}", printable(choice_), kForms));
+  }
+  refuse_flags_of_other_kinds(kind);
+  if (kind == "dspark") return {make_native_drafter({source, spec_, threads_, weights_, instruction_set_})};
+  if (!is_child) {
+    const Spec spec = spec_.over({});
+    spec.geometry.validate();
+    return {kind == "hash" ? make_hash_drafter(spec) : make_null_drafter(spec)};
+  }
+
+  supervision.command = kind == "exec" ? std::vector{std::string(source)} : python_command();
+  supervision.flags = spec_;
+  supervision.load_timeout = load_timeout_;
+  supervision.idle_unload = idle_unload_;
+  auto drafter = std::make_unique<child::ChildDrafter>(std::move(supervision));
+  child::Supervisor& supervisor = drafter->supervisor();
+  return {std::move(drafter), &supervisor};
+}
+
+void DrafterChoice::refuse_flags_of_other_kinds(std::string_view kind) const {
+  const auto only_for = [kind](bool given, std::string_view flag, std::string_view kinds) {
+    if (!given || kinds.find(kind) != std::string_view::npos) return;
+    throw ConfigError(fmt::format("{} is for --drafter {}, not {}; leave it out", flag, kinds, kind));
+  };
+  only_for(threads_ != 0, "--threads", "dspark or torch");
+  only_for(weights_ != WeightFormat::bf16, "--weights", "dspark");
+  only_for(!instruction_set_.empty(), "--isa", "dspark");
+  only_for(!device_.empty(), "--device", "torch");
+  only_for(!dtype_.empty(), "--dtype", "torch");
+  only_for(idle_unload_ != Duration{}, "--idle-unload", "torch, python or exec");
+}
+
+std::vector<std::string> DrafterChoice::python_command() const {
+  const char* from_environment = ::secure_getenv("DSPARKD_PYTHON");
+  const std::string fallback = from_environment != nullptr ? from_environment : "python3";
+  std::vector<std::string> command = {python_.empty() ? fallback : python_, "-m", "dsparkd._child", choice_};
+  if (!device_.empty()) command.push_back("--device=" + device_);
+  if (!dtype_.empty()) command.push_back("--dtype=" + dtype_);
+  if (threads_ != 0) command.push_back(fmt::format("--threads={}", threads_));
+  return command;
+}
+
+}  // namespace dspark::cli

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "cli/flags.hpp"
+#include "drafter/child/child_drafter.hpp"
+#include "drafter/native/native_drafter.hpp"
+
+namespace dspark::cli {
+
+/// --drafter, and the flags that belong to one kind of drafter.
+class DrafterChoice {
+ public:
+  struct Loaded {
+    std::unique_ptr<Drafter> drafter;
+    /// Null for a drafter in this process.
+    child::Supervisor* supervisor = nullptr;
+  };
+
+  void declare(Flags& flags);
+  /// Throws ConfigError. A child takes its step timeout, spin and `on_dead` from `supervision`.
+  [[nodiscard]] Loaded load(child::ChildOptions supervision) const;
+
+ private:
+  void refuse_flags_of_other_kinds(std::string_view kind) const;
+  [[nodiscard]] std::vector<std::string> python_command() const;
+
+  std::string choice_ = "hash";
+  SpecFlags spec_;
+  std::string python_;
+  std::string device_;
+  std::string dtype_;
+  unsigned threads_ = 0;
+  WeightFormat weights_ = WeightFormat::bf16;
+  std::string instruction_set_;
+  Duration load_timeout_ = child::ChildOptions{}.load_timeout;
+  Duration idle_unload_{};
+};
+
+}  // namespace dspark::cli

@@ -1,0 +1,95 @@
+// Turns the command line into one subcommand's flags, and runs it.
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <list>
+
+#include "base/log.hpp"
+#include "cli/command.hpp"
+#include "cli/config_file.hpp"
+
+namespace dspark::cli {
+namespace {
+
+class Subcommand {
+ public:
+  Subcommand(CLI::App& parent, const std::string& name, const std::string& summary, std::unique_ptr<Command> command)
+      : command_(std::move(command)), app_(parent.add_subcommand(name, summary)) {
+    command_->declare(flags_);
+    flags_.add({"--log-level", "debug|info|warn|error|off", "What goes to standard error [info]", log::set_level});
+    for (const Flag& flag : flags_.all()) add(flag);
+    app_->add_option("--config", config_path_, "Read flags from key = value lines; the command line wins")
+        ->type_name("FILE");
+  }
+
+  [[nodiscard]] bool chosen() const { return app_->parsed(); }
+
+  int run() {
+    try {
+      if (app_->count("--config") > 0) apply_config_file(config_path_, flags_, given_);
+      return command_->run();
+    } catch (const std::exception& error) {
+      log::flush();
+      command_->on_failure(error.what());
+      std::cerr << "dsparkd: " << error.what() << '\n';
+      return kExitBadConfig;
+    }
+  }
+
+ private:
+  void add(const Flag& flag) {
+    CLI::Option* option = flag.kind == Flag::Kind::toggle ? app_->add_flag(flag.names, flag.help)
+                                                          : app_->add_option(flag.names, flag.help);
+    option->type_name(flag.value_name)->required(flag.required);
+    option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+    if (flag.help.empty()) option->group("");
+    option->each([this, &flag](const std::string& value) {
+      given_.insert(&flag);
+      try {
+        flag.set(value);
+      } catch (const ConfigError& error) {
+        throw CLI::ValidationError(fmt::format("'{}' is not valid: {}", printable(value), error.what()));
+      }
+    });
+  }
+
+  std::unique_ptr<Command> command_;
+  CLI::App* app_;
+  Flags flags_;
+  std::set<const Flag*> given_;
+  std::string config_path_;
+};
+
+int run(int argc, char** argv) {
+  CLI::App app("Runs a language model's speculative-decoding drafter for an engine on another machine.", "dsparkd");
+  app.set_version_flag("--version", "dsparkd " DSPARK_VERSION);
+  app.require_subcommand(0, 1);
+  std::list<Subcommand> subcommands;
+  subcommands.emplace_back(app, "serve", "Serve drafts over RDMA and TCP", make_serve());
+  subcommands.emplace_back(app, "doctor", "Check this machine as a home for a worker", make_doctor());
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = app.get_subcommands();
+    std::cerr << fmt::format("dsparkd: {}; see dsparkd {}--help\n", error.what(),
+                             chosen.empty() ? "" : chosen[0]->get_name() + " ");
+    return kExitBadUsage;
+  }
+  for (Subcommand& subcommand : subcommands) {
+    if (subcommand.chosen()) return subcommand.run();
+  }
+  std::cerr << app.help();
+  return kExitBadUsage;
+}
+
+}  // namespace
+}  // namespace dspark::cli
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): only a mistake in declaring a flag throws.
+  std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  const int status = dspark::cli::run(argc, argv);
+  dspark::log::flush();
+  return status;
+}

@@ -1,0 +1,148 @@
+#include <sys/signalfd.h>
+#include <systemd/sd-daemon.h>
+
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "base/log.hpp"
+#include "cli/command.hpp"
+#include "cli/drafter_choice.hpp"
+#include "cli/inject_option.hpp"
+#include "dspark/server.hpp"
+
+namespace dspark::cli {
+namespace {
+
+using namespace std::chrono_literals;
+using std::chrono::milliseconds;
+
+/// Well within any systemd watchdog or --idle-unload that makes sense.
+constexpr Duration kTick = 250ms;
+
+void print_line(const nlohmann::ordered_json& line) {
+  std::cout << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl;
+}
+
+/// A hung drafter cannot be joined, so nothing is torn down.
+[[noreturn]] void exit_for_dead_drafter(const std::string& reason) {
+  log::error("the drafter is beyond use, so the worker ends: {}", reason);
+  log::flush();
+  std::_Exit(kExitDrafterDead);
+}
+
+/// Loading a model can take minutes, and there is nothing to finish yet. A child dies with the worker.
+void exit_at_once_on_signals() {
+  for (const int stop : {SIGTERM, SIGINT}) std::ignore = std::signal(stop, [](int) { std::_Exit(kExitOk); });
+  std::ignore = std::signal(SIGHUP, [](int) {});
+}
+
+Fd queue_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return checked_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd");
+}
+
+void serve_until_stopped(const Fd& signals, const Server& server, child::Supervisor* supervisor) {
+  const bool watched = ::sd_watchdog_enabled(0, nullptr) > 0;
+  for (;;) {
+    pollfd signalled{signals.get(), POLLIN, 0};
+    poll_until({&signalled, 1}, watched || supervisor != nullptr ? Clock::now() + kTick : kNever);
+    if (watched) ::sd_notify(0, "WATCHDOG=1");
+    if (supervisor != nullptr && server.engine_connected()) supervisor->keep_loaded();
+
+    signalfd_siginfo signal{};
+    if (::read(signals.get(), &signal, sizeof signal) != sizeof signal) continue;
+    if (signal.ssi_signo != SIGHUP) return;
+    if (supervisor != nullptr) {
+      supervisor->reload();
+    } else {
+      log::warn("SIGHUP reloads only a drafter in a child process; restart the worker to load another model");
+    }
+  }
+}
+
+class Serve final : public Command {
+ public:
+  void declare(Flags& flags) override {
+    declare_network(flags);
+    drafter_.declare(flags);
+    flags.text("--name", "TEXT", options_.name, "What clients see in HELLO and STATS");
+    flags.number("--cpu", options_.cpu, "Pin the data thread to this core");
+    flags.duration<milliseconds>("--step-timeout-ms", options_.step_timeout, "When a drafter counts as hung", 1);
+    flags.text("--status-file", "PATH", options_.status_file, "Write STATS here every 5 s");
+    flags.text("--metrics", "HOST:PORT", options_.metrics, "Serve /metrics, /healthz and /readyz");
+    flags.add({"--inject", "FAULT", fmt::format("For testing clients; repeatable: {}", kFaultForms),
+               [this](const std::string& value) {
+                 for (const std::string& fault : split_list(value)) add_fault(fault, options_.faults);
+               },
+               Flag::Kind::repeatable});
+
+    // PLI Labs' spellings.
+    flags.toggle("--no-rdma", no_rdma_, "");
+    flags.add({"--ofl-dir", "DIR", "", [](const std::string&) {}});
+    flags.duration<milliseconds>("--delay-ms", options_.faults.delay, "");
+  }
+
+  int run() override {
+    exit_at_once_on_signals();
+    if (no_rdma_ && options_.network.rdma == RdmaUse::require) {
+      throw ConfigError("--no-rdma contradicts --rdma require; leave one out");
+    }
+    if (no_rdma_) options_.network.rdma = RdmaUse::off;
+    options_.on_drafter_dead = exit_for_dead_drafter;
+    const auto [drafter, supervisor] = drafter_.load(
+        {.step_timeout = options_.step_timeout, .spin = options_.network.spin, .on_dead = exit_for_dead_drafter});
+    if (supervisor != nullptr) {
+      // The supervisor times its child. The watchdog steps in only if that fails.
+      options_.step_timeout = 2 * options_.step_timeout + 1s;
+      options_.drafter_ready = [watched = supervisor] { return watched->is_ready(); };
+    }
+    const auto spec = nlohmann::ordered_json::parse(child::to_json(drafter->spec()));
+    const Server server(options_, *drafter);
+
+    const Fd signals = queue_signals();
+    nlohmann::ordered_json ready = {{"ready", true}, {"port", server.port()}, {"endpoints", server.endpoints()}};
+    if (server.metrics_port() != 0) ready["metrics_port"] = server.metrics_port();
+    ready["spec"] = spec;
+    print_line(ready);
+    ::sd_notify(0, "READY=1");
+    serve_until_stopped(signals, server, supervisor);
+    ::sd_notify(0, "STOPPING=1");
+    return kExitOk;
+  }
+
+  void on_failure(std::string_view message) override {
+    print_line({{"ready", false}, {"error", {{"kind", "config"}, {"message", message}}}});
+  }
+
+ private:
+  void declare_network(Flags& flags) {
+    NetworkOptions& network = options_.network;
+    flags.list("--listen,--ofl,--tcp-stub", "HOST:PORT", network.listen, "Repeatable; port 0 picks one");
+    flags.list("--allow", "CIDR", network.allow, "Who may connect; repeatable. A wildcard address needs it");
+    flags.choice("--rdma", network.rdma,
+                 {{"auto", RdmaUse::automatic}, {"require", RdmaUse::require}, {"off", RdmaUse::off}},
+                 "auto serves TCP alone where there is no device");
+    flags.text("--rdma-device", "NAME", network.rdma_device, "The device that must carry the listen address");
+    flags.number("--gid-index", network.gid_index, "The GID that must carry the listen address");
+    flags.number("--traffic-class", network.traffic_class, "Of RDMA packets");
+    flags.choice("--tcp-io", network.tcp_io,
+                 {{"auto", TcpIo::automatic}, {"uring", TcpIo::uring}, {"sockets", TcpIo::sockets}},
+                 "How TCP is read and written");
+    flags.number("--max-connections", network.max_connections, "Admitted at once, 2 to 64");
+    flags.duration<milliseconds>("--spin-ms", network.spin, "How long to poll after a request before sleeping");
+  }
+
+  ServerOptions options_;
+  DrafterChoice drafter_;
+  bool no_rdma_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_serve() { return std::make_unique<Serve>(); }
+
+}  // namespace dspark::cli
