@@ -1,0 +1,296 @@
+"""What every DSpark drafter must do with the checkpoints in tests/data, checked through the wire.
+
+The expected values there were computed by DeepSeek's reference code. Each `check_*` takes a session with a worker that
+serves `fixture.folder` in the shape `fixture.geometry(window)`. SETUPS lists the pairs that cover every case.
+"""
+
+import hashlib
+import json
+import math
+import shutil
+import struct
+import zlib
+from dataclasses import dataclass, replace
+from itertools import groupby, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from support import wire
+
+CHECKPOINTS = Path(__file__).resolve().parents[1] / "data" / "checkpoints"
+SETUPS = [("vanilla", 300), ("vanilla", 32), ("gated", 40), ("rnn", 40), ("dflash", 40), ("bias_plainconf", 40)]
+BF16_NAN, BF16_INFINITY = b"\xc0\x7f", b"\x80\x7f"
+
+
+class Tolerance(NamedTuple):
+    margin: float
+    confidence: float
+
+
+FLOAT32 = Tolerance(0.01, 0.001)
+BFLOAT16 = Tolerance(0.35, 0.03)
+
+
+class Stored(NamedTuple):
+    """A tensor as a safetensors file holds it."""
+
+    dtype: str
+    shape: list
+    data: bytes
+
+    def array(self):
+        if self.dtype == "BF16":
+            return (np.frombuffer(self.data, "<u2").astype("<u4") << 16).view("<f4").reshape(self.shape)
+        return np.frombuffer(self.data, {"F32": "<f4", "I32": "<i4"}[self.dtype]).reshape(self.shape)
+
+
+def read_tensors(path):
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    return {
+        name: Stored(entry["dtype"], entry["shape"], content[slice(*(start + at for at in entry["data_offsets"]))])
+        for name, entry in json.loads(content[8:start]).items()
+        if name != "__metadata__"
+    }
+
+
+def write_tensors(path, tensors):
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + len(tensor.data)]}
+        end += len(tensor.data)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(struct.pack("<Q", len(text)) + text + b"".join(tensor.data for tensor in tensors.values()))
+
+
+def identity(folder):
+    """The protocol's digest of a checkpoint's files, in hex."""
+    files = sorted([folder / "config.json", *folder.glob("model*")])
+    listing = "".join(f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}\n" for path in files)
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    sequence: str
+    window: int | None
+    first_pos: int
+    new_rows_from: int
+    anchor_pos: int
+    anchor_token: int
+    rows: bytes
+    ids: tuple
+    margins: np.ndarray
+    confidences: np.ndarray
+    block_hidden: np.ndarray
+
+    @property
+    def n_rows(self):
+        return self.anchor_pos - self.first_pos
+
+    def request(self, slot, *, fresh=True):
+        """The entry and its rows: the whole context for an emptied slot, or else only what this round adds."""
+        first = self.first_pos if fresh else self.new_rows_from
+        flags = wire.NEED_DRAFT | (wire.NEW_GEN if fresh else 0)
+        entry = wire.Entry(slot, 1, first, self.anchor_pos - first, self.anchor_pos, self.anchor_token, flags)
+        return entry, self.rows[(first - self.first_pos) * len(self.rows) // self.n_rows :]
+
+    def check(self, draft, tolerance=FLOAT32, count=None):
+        count = count or len(draft.ids)
+        assert draft.status in (wire.OK, wire.PARTIAL_WINDOW), self.name
+        assert draft.window_rows == self.n_rows, self.name
+        assert draft.ids[:count] == self.ids[:count], self.name
+        assert np.abs(draft.margin[:count] - self.margins[:count]).max() <= tolerance.margin, self.name
+        assert np.abs(draft.confidence[:count] - self.confidences[:count]).max() <= tolerance.confidence, self.name
+        assert not any(draft.ids[count:] + draft.margin[count:] + draft.confidence[count:]), self.name
+
+
+class Fixture:
+    def __init__(self, name):
+        self.folder = CHECKPOINTS / name
+        self.config = json.loads((self.folder / "config.json").read_text())
+        self.weights = read_tensors(self.folder / "model.safetensors")
+        tensors = read_tensors(self.folder / "cases.safetensors")
+        self.cases = [_case(index, tensors) for index in json.loads((self.folder / "cases.json").read_text())["cases"]]
+
+    def geometry(self, window=128, **changes):
+        config = self.config
+        shape = wire.Geometry(
+            hidden=config["hidden_size"],
+            taps=tuple(config["target_layer_ids"]),
+            window=window,
+            num_spec=config["block_size"],
+            vocab_size=config["vocab_size"],
+            noise_token=config["mask_token_id"],
+            max_rows=4 * window,
+            identity=identity(self.folder),
+        )
+        return replace(shape, **changes)
+
+    def cases_within(self, window):
+        return [case for case in self.cases if case.n_rows <= window]
+
+    def sequences(self, window):
+        """The runs of successive rounds that a worker with this window can follow."""
+        runs = [list(run) for _, run in groupby(self.cases, key=lambda case: case.sequence)]
+        return [run for run in runs if all(case.window in (None, window) and case.n_rows <= window for case in run)]
+
+    def logits(self, case, tokens):
+        """What each draft of `case` is chosen from if `tokens` are the choices, from the reference's hidden states."""
+        weights = {name.removeprefix("markov_head."): tensor.array() for name, tensor in self.weights.items()}
+        kind, state = self.config.get("markov_head_type"), np.zeros(self.config["markov_rank"])
+
+        def project(name, *parts):
+            return weights[f"{name}.weight"] @ np.concatenate(parts) + weights.get(f"{name}.bias", 0)
+
+        for hidden, previous in zip(case.block_hidden, [case.anchor_token, *tokens[:-1]], strict=False):
+            if not len(state):
+                yield project("lm_head", hidden)
+                continue
+            features = weights["markov_w1.weight"][previous]
+            if kind == "gated":
+                features = features * _sigmoid(project("gate_proj", hidden, features))
+            if kind == "rnn":
+                keep, candidate, output = np.split(project("joint_proj", state, features, hidden), 3)
+                state, features = _sigmoid(keep) * state + _sigmoid(-keep) * np.tanh(candidate), np.tanh(output)
+            yield project("lm_head", hidden) + project("markov_w2", features)
+
+    def copy_to(self, folder):
+        folder.mkdir(exist_ok=True)
+        for name in ("config.json", "model.safetensors"):
+            shutil.copyfile(self.folder / name, folder / name)
+        return folder
+
+
+def _case(index, tensors):
+    def values(name):
+        return tensors[f"{index['key']}.{name}"].array()
+
+    has_confidences = f"{index['key']}.confidences" in tensors
+    return Case(
+        name=index["name"],
+        sequence=index["sequence"],
+        window=index["window"],
+        first_pos=index["first_position"],
+        new_rows_from=index["new_rows_from"],
+        anchor_pos=index["anchor_position"],
+        anchor_token=index["anchor_token"],
+        rows=tensors[f"{index['key']}.rows"].data,
+        ids=tuple(values("draft_ids").tolist()),
+        margins=values("margins"),
+        confidences=values("confidences") if has_confidences else np.ones_like(values("margins")),
+        block_hidden=values("block_hidden"),
+    )
+
+
+def _sigmoid(values):
+    return 1 / (1 + np.exp(-values))
+
+
+def step(session, *requests):
+    """One STEP with margins. Each request is an entry and its rows."""
+    return session.step([entry for entry, _ in requests], b"".join(rows for _, rows in requests), wire.WANT_MARGIN)
+
+
+def check_alone(session, fixture, tolerance=FLOAT32):
+    # Largest first, so that each case finds the leftovers of a longer one in its slot.
+    for case in sorted(fixture.cases_within(session.geometry.window), key=lambda case: -case.n_rows):
+        case.check(*step(session, case.request(0)), tolerance)
+
+
+def check_rounds(session, fixture, tolerance=FLOAT32):
+    """Sends only each round's new rows. After the round it adds rows that are then rolled back, and asks again."""
+    for run in fixture.sequences(session.geometry.window):
+        for case in run:
+            case.check(*step(session, case.request(1, fresh=case is run[0])), tolerance)
+            if spare := min(3, session.geometry.window - case.n_rows):
+                detour = wire.Entry(1, 1, case.anchor_pos, spare, case.anchor_pos + spare)
+                step(session, (detour, case.rows[: session.geometry.row_bytes] * spare))
+            case.check(*step(session, (wire.Entry(1, 1, 0, 0, case.anchor_pos, case.anchor_token), b"")), tolerance)
+
+
+def check_batched(session, fixture, tolerance=FLOAT32):
+    """Every case beside others in batches of each size, and then whole sequences side by side."""
+    cases, slots = fixture.cases_within(session.geometry.window), session.geometry.max_slots
+    for start in range(len(cases)):
+        batch = [cases[(start + index) % len(cases)] for index in range(2 + start % (slots - 1))]
+        drafts = step(session, *(case.request((start - index) % slots) for index, case in enumerate(batch)))
+        for case, draft in zip(batch, drafts, strict=True):
+            case.check(draft, tolerance)
+
+    runs = sorted(fixture.sequences(session.geometry.window), key=len)[-slots:]
+    for number, by_slot in enumerate(zip_longest(*runs)):
+        batch = [(slot, case) for slot, case in enumerate(by_slot) if case]
+        drafts = step(session, *(case.request(slot, fresh=number == 0) for slot, case in batch))
+        for (_, case), draft in zip(batch, drafts, strict=True):
+            case.check(draft, tolerance)
+
+
+def check_mixed_step(session, fixture, tolerance=FLOAT32):
+    """One STEP with a refused entry, one that only brings rows, one that wants two drafts and one that wants all."""
+    case, other = fixture.cases_within(session.geometry.window)[-1], fixture.cases[0]
+    changes = [{"anchor_token": -1}, {"flags": wire.NEW_GEN}, {"n_out": 2}, {}]
+    requests = [each.request(slot) for slot, each in enumerate([other, case, case, other])]
+    requests = [(replace(entry, **change), rows) for (entry, rows), change in zip(requests, changes, strict=True)]
+    refused, silent, short, whole = step(session, *requests)
+    assert (refused.status, silent.status, any(silent.ids)) == (wire.BAD_ENTRY, wire.OK, False)
+    case.check(short, tolerance, count=2)
+    other.check(whole, tolerance)
+    case.check(*step(session, (wire.Entry(1, 1, 0, 0, case.anchor_pos, case.anchor_token), b"")), tolerance)
+
+
+def check_non_finite_rows(session, fixture, tolerance=FLOAT32):
+    """They fail their own request, drafted or not. The slot's next request is too short to overwrite them."""
+    long, short = max(fixture.cases_within(session.geometry.window), key=lambda case: case.n_rows), fixture.cases[0]
+    for value in (BF16_NAN, BF16_INFINITY):
+        for flags in (wire.NEW_GEN | wire.NEED_DRAFT, wire.NEW_GEN):
+            entry, rows = long.request(0)
+            spoiled = replace(entry, flags=flags), rows[:-2] + value
+            before, failed, after = step(session, short.request(1), spoiled, long.request(2))
+            assert (failed.status, any(failed.ids)) == (wire.ENTRY_INTERNAL, False)
+            short.check(before, tolerance)
+            long.check(after, tolerance)
+            short.check(*step(session, short.request(0)), tolerance)
+
+
+def check_sampled(session, fixture):
+    """Each q must be that of the logits after the token that was drawn. An entry with mask 0 gets the greedy drafts."""
+    hello = bytearray(session.geometry.hello())
+    struct.pack_into("<I", hello, 68, 2)
+    assert wire.frame_status(session.call(wire.HELLO, bytes(hello))) == wire.OK
+    detours = 0
+    for seed, case in enumerate(3 * fixture.cases_within(session.geometry.window)):
+        (greedy, drawn), supports, qs = _sampled_step(session, [case.request(0), case.request(1)], [0, 1], seed)
+        assert greedy.ids == case.ids[: len(greedy.ids)], case.name
+        for token, logits, support, q in zip(
+            drawn.ids, fixture.logits(case, drawn.ids), supports[1], qs[1], strict=True
+        ):
+            assert q[support == token] > 0, case.name
+            rounding = np.abs(logits[support]).max() / 128 + FLOAT32.margin  # The sampler works on bfloat16 logits.
+            assert logits[support].min() >= np.delete(logits, support).max() - rounding, case.name
+            expected = np.exp((logits[support] - logits.max()) / 0.7)
+            np.testing.assert_allclose(q, expected / expected.sum(), rtol=math.expm1(rounding / 0.7), atol=1e-5)
+        detours += drawn.ids[:-1] != greedy.ids[:-1]
+    assert detours, "no draw left the greedy path, so nothing showed which token the Markov head reads"
+    assert wire.frame_status(session.hello()) == wire.OK
+
+
+def _sampled_step(session, requests, masks, seed):
+    count, num_spec = len(requests), session.geometry.num_spec
+    table = b"".join(entry.pack() for entry, _ in requests) + b"".join(struct.pack("<qI4x", seed, m) for m in masks)
+    rows, row_bytes = b"".join(rows for _, rows in requests), session.geometry.row_bytes
+    offset = (32 + len(table) + 63) // 64 * 64
+    head = struct.pack("<QHHIII8x", seed, count, wire.SAMPLED, len(rows) // row_bytes, row_bytes, offset)
+    reply = session.call(wire.STEP, (head + table).ljust(offset, b"\0") + rows)
+    assert wire.frame_status(reply) == wire.OK
+    assert zlib.crc32(reply[wire.HEADER.size : -4]) == int.from_bytes(reply[-4:], "little")
+    size = 4 * count * num_spec * 32
+    supports = np.frombuffer(reply[-4 - 2 * size : -4 - size], "<i4").reshape(count, num_spec, 32)
+    return wire.drafts(reply), supports, np.frombuffer(reply[-4 - size : -4], "<f4").reshape(supports.shape)
+
+
+CHECKS = [check_alone, check_rounds, check_batched, check_mixed_step, check_non_finite_rows, check_sampled]
