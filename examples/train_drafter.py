@@ -41,17 +41,30 @@ class Answer(NamedTuple):
     last_layer: Tensor
 
 
-def collect_answers(target: Any, tokenizer: Any, prompts: list[str], answer_tokens: int) -> list[Answer]:
+def collect_answers(target: Any, prompts: list[str], answer_tokens: int, store: Path | None) -> list[Answer]:
+    tokenizer = AutoTokenizer.from_pretrained(TARGET, padding_side="left")
     answers = []
     for start in tqdm(range(0, len(prompts), PROMPTS_PER_BATCH), desc="generating"):
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts[start : start + PROMPTS_PER_BATCH]]
-        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        with Taps(target, (*TAPS, target.config.num_hidden_layers - 1)) as taps:
-            tokens = target.generate(
-                **inputs, max_new_tokens=answer_tokens, cache_implementation="static", disable_compile=True
-            )
-            answers += unpad(tokens, taps.take(), inputs["attention_mask"], tokenizer.eos_token_id)
+        batch = prompts[start : start + PROMPTS_PER_BATCH]
+        file = store and store / f"prompts-{start}-{start + len(batch)}-tokens-{answer_tokens}.pt"
+        if file and file.exists():
+            answers += [Answer(*fields) for fields in torch.load(file)]
+            continue
+        answers += (fresh := answer_batch(target, tokenizer, batch, answer_tokens))
+        if file:
+            torch.save([tuple(answer) for answer in fresh], file.with_suffix(".part"))
+            file.with_suffix(".part").rename(file)
     return [answer for answer in answers if len(answer.tokens) > answer.prompt_length + BLOCK]
+
+
+def answer_batch(target: Any, tokenizer: Any, prompts: list[str], answer_tokens: int) -> list[Answer]:
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    with Taps(target, (*TAPS, target.config.num_hidden_layers - 1)) as taps:
+        tokens = target.generate(
+            **inputs, max_new_tokens=answer_tokens, cache_implementation="static", disable_compile=True
+        )
+        return unpad(tokens, taps.take(), inputs["attention_mask"], tokenizer.eos_token_id)
 
 
 def unpad(tokens: Tensor, states: Tensor, prompt_masks: Tensor, eos: int) -> list[Answer]:
@@ -166,22 +179,17 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=1280, help="how many prompts the target answers")
     parser.add_argument("--answer-tokens", type=int, default=144, help="the most tokens in an answer")
     parser.add_argument("--steps", type=int, default=2400, help="optimiser steps")
-    parser.add_argument("--answers", type=Path, help="a file that keeps the target's answers from one run to the next")
+    parser.add_argument("--answers", type=Path, help="a folder that keeps the answers from one run to the next")
     args = parser.parse_args()
     if args.prompts < 1 or args.steps < 1 or args.answer_tokens <= BLOCK:
         parser.error(f"--prompts and --steps must be positive, and --answer-tokens above {BLOCK}")
-    args.folder.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
+    for folder in filter(None, (args.folder, args.answers)):
+        folder.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
 
     random.seed(0)
     torch.manual_seed(0)
     target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
-    if args.answers and args.answers.exists():
-        answers = [Answer(*fields) for fields in torch.load(args.answers)]
-    else:
-        tokenizer = AutoTokenizer.from_pretrained(TARGET, padding_side="left")
-        answers = collect_answers(target, tokenizer, training_prompts()[: args.prompts], args.answer_tokens)
-        if args.answers:
-            torch.save([tuple(answer) for answer in answers], args.answers)
+    answers = collect_answers(target, training_prompts()[: args.prompts], args.answer_tokens, args.answers)
     save(train(target, answers, args.steps), args.folder)
     print(f"saved the drafter to {args.folder}")
 
