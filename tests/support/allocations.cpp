@@ -1,5 +1,6 @@
 #include "support/allocations.hpp"
 
+#include <cstddef>
 #include <cstdlib>
 #include <new>
 
