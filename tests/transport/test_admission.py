@@ -93,11 +93,11 @@ def test_a_length_over_the_limit_closes_that_connection_alone(greeted):
 @pytest.mark.parametrize(
     ("asked", "reason"),
     [
-        ({"service": b"s" * 64}, b"service"),
+        ({"service": b"s" * 64}, b"serves dspark-v1"),
         ({"backend": 2}, b"RDMA is off"),
         ({"backend": 3}, b"backend"),
-        ({"request": wire.MAX_REQUEST + 1}, b"limit"),
-        ({"reply": wire.MAX_REPLY + 1}, b"limit"),
+        ({"request": wire.MAX_REQUEST + 1}, b"exceed"),
+        ({"reply": wire.MAX_REPLY + 1}, b"exceed"),
     ],
 )
 def test_an_ofl_hello_is_refused_with_its_reason(asked, reason):
