@@ -13,7 +13,7 @@ include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
 # From the bottom up: a folder uses only those before it.
-foreach(folder base protocol transport worker drafter client ops cli)
+foreach(folder base protocol transport worker drafter client ops tools cli)
   add_subdirectory(src/${folder})
 endforeach()
 if(DSPARK_PYTHON)

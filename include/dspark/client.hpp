@@ -96,6 +96,8 @@ struct ClientStatus {
   bool disabled = false;
   /// The endpoint in use and why, or why there is none.
   std::string detail;
+  /// What last went wrong with a round or the connection; empty if nothing has. It is a literal.
+  std::string_view last_failure;
 };
 
 /// For one thread at a time. A call that is wrong for its slot's phase throws UsageError and changes nothing; trouble

@@ -23,6 +23,9 @@ class Command {
 };
 
 std::unique_ptr<Command> make_serve();
+std::unique_ptr<Command> make_probe();
+std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_hammer();
 std::unique_ptr<Command> make_doctor();
 
 }  // namespace dspark::cli

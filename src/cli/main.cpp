@@ -65,6 +65,9 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   std::list<Subcommand> subcommands;
   subcommands.emplace_back(app, "serve", "Serve drafts over RDMA and TCP", make_serve());
+  subcommands.emplace_back(app, "probe", "Time a worker's round trip; safe beside a live engine", make_probe());
+  subcommands.emplace_back(app, "bench", "Measure a worker's latency; takes the session", make_bench());
+  subcommands.emplace_back(app, "hammer", "Soak a worker and check its drafts; takes the session", make_hammer());
   subcommands.emplace_back(app, "doctor", "Check this machine as a home for a worker", make_doctor());
 
   try {

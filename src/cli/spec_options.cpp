@@ -15,8 +15,7 @@ std::vector<std::int32_t> parse_taps(const std::string& text) {
 
 }  // namespace
 
-void declare_spec(Flags& flags, SpecFlags& spec) {
-  const Spec defaults;
+void declare_spec(Flags& flags, SpecFlags& spec, const Spec& defaults) {
   const Geometry& shape = defaults.geometry;
   const auto number = [&flags](const char* name, std::optional<std::uint32_t>& target, const char* help,
                                std::uint32_t fallback) {

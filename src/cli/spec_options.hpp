@@ -6,6 +6,6 @@
 namespace dspark::cli {
 
 /// The geometry and identity flags, which a worker and the tools that talk to it share.
-void declare_spec(Flags& flags, SpecFlags& spec);
+void declare_spec(Flags& flags, SpecFlags& spec, const Spec& defaults = {});
 
 }  // namespace dspark::cli

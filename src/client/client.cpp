@@ -46,7 +46,7 @@ ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
     parts_->courier.wait_for_session(deadline);
     connected = parts_->driver.refresh_link();
   }
-  return {connected, parts_->courier.gave_up(), parts_->courier.detail()};
+  return {connected, parts_->courier.gave_up(), parts_->courier.detail(), parts_->driver.last_failure()};
 }
 
 void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {

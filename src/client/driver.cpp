@@ -121,6 +121,7 @@ void Driver::read_reply() {
     drop_link("a reply does not answer its request");
     return fail_round(Outcome::bad_reply);
   }
+  if (header->status != FrameStatus::ok) last_failure_ = to_string(header->status);
   if (is_fatal(header->status)) {
     session_.link->kill();
     courier_->give_up(std::exchange(session_, {}), header->status);
@@ -138,6 +139,7 @@ void Driver::read_reply() {
     drop_link(settled.fault);
     return fail_round(Outcome::bad_reply);
   }
+  if (settled.any_failed) last_failure_ = "the worker failed an entry";
   if (settled.any_drafted) {
     breaker_.on_success();
   } else if (settled.any_failed) {
@@ -155,6 +157,7 @@ void Driver::fail_round(Outcome outcome) {
 }
 
 void Driver::drop_link(std::string_view why) {
+  last_failure_ = why;
   session_.link->kill();
   courier_->withdraw_send();
   courier_->reconnect(std::exchange(session_, {}), why);

@@ -25,6 +25,7 @@ class Driver {
   const Round& wait();
 
   std::optional<std::string> fetch_stats();
+  [[nodiscard]] std::string_view last_failure() const { return last_failure_; }
 
  private:
   enum class State { idle, to_send, in_flight, replied, finished };
@@ -48,6 +49,7 @@ class Driver {
   Session session_;
   State state_ = State::idle;
   Time due_;
+  std::string_view last_failure_;
 };
 
 }  // namespace dspark::client

@@ -1,0 +1,37 @@
+#include "cli/tool_command.hpp"
+
+#include <iostream>
+
+#include "cli/spec_options.hpp"
+#include "tools/reports.hpp"
+
+namespace dspark::cli {
+namespace {
+
+/// A worker refuses a session that asks for more positions than it has, so the tools ask for few.
+constexpr std::uint32_t kModestModelLen = 4096;
+
+}  // namespace
+
+void ToolCommand::declare(Flags& flags) {
+  flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://]HOST:PORT").required = true;
+  declare_own(flags);
+  flags.toggle("--sampled", sampled_, "Use a sampled session");
+  flags.duration<std::chrono::milliseconds>("--timeout-ms", target_.timeout, "How long to wait for the worker", 1);
+  flags.toggle("--json", json_, "Print one JSON object");
+  declare_spec(flags, spec_, {.max_model_len = kModestModelLen});
+}
+
+void ToolCommand::on_failure(std::string_view message) {
+  if (json_) std::cout << tools::error_json(message) << '\n';
+}
+
+tools::Target ToolCommand::target() const {
+  tools::Target target = target_;
+  target.mode = sampled_ ? Mode::sampled : Mode::greedy;
+  target.spec = spec_.over({.max_model_len = std::max(kModestModelLen, 2 * spec_.window.value_or(0))});
+  target.spec.geometry.validate();
+  return target;
+}
+
+}  // namespace dspark::cli

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "cli/command.hpp"
+#include "drafter/spec_flags.hpp"
+#include "tools/target.hpp"
+
+namespace dspark::cli {
+
+/// A subcommand that talks to a worker.
+class ToolCommand : public Command {
+ public:
+  void declare(Flags& flags) final;
+  void on_failure(std::string_view message) final;
+
+ protected:
+  virtual void declare_own(Flags& flags) = 0;
+
+  /// Throws ConfigError for a bad geometry.
+  [[nodiscard]] tools::Target target() const;
+  [[nodiscard]] bool wants_json() const { return json_; }
+
+ private:
+  tools::Target target_;
+  SpecFlags spec_;
+  bool sampled_ = false;
+  bool json_ = false;
+};
+
+}  // namespace dspark::cli

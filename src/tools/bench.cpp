@@ -1,0 +1,139 @@
+#include "tools/bench.hpp"
+
+#include <thread>
+
+#include "base/text.hpp"
+#include "dspark/error.hpp"
+#include "tools/bare_line.hpp"
+#include "tools/progress_line.hpp"
+#include "tools/rows.hpp"
+
+namespace dspark::tools {
+namespace {
+
+struct Sample {
+  Duration total{};
+  std::optional<Duration> worker;
+};
+
+std::vector<Shape> usual_shapes(const Geometry& geometry) {
+  const std::uint32_t window = geometry.window;
+  std::vector<Shape> shapes(1);
+  for (Shape shape : {Shape{1, 1}, Shape{1, 6}, Shape{4, 5}, Shape{1, window}, Shape{4, window}}) {
+    shape.rows = std::min(shape.rows, window);
+    shape.requests = std::min({shape.requests, geometry.max_slots, geometry.max_rows / shape.rows});
+    if (std::ranges::count(shapes, shape) == 0) shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+void require_fit(Shape shape, const Spec& spec) {
+  const Geometry& geometry = spec.geometry;
+  if (shape.requests > geometry.max_slots || shape.rows > geometry.window ||
+      shape.requests * shape.rows > geometry.max_rows) {
+    throw ConfigError(fmt::format("the shape {} does not fit {} slots, a window of {} and {} rows in a step",
+                                  shape.name(), geometry.max_slots, geometry.window, geometry.max_rows));
+  }
+  if (shape.requests > 0 && geometry.window + shape.rows > spec.max_model_len) {
+    throw ConfigError(
+        fmt::format("the shape {} needs a --max-model-len of at least {}", shape.name(), geometry.window + shape.rows));
+  }
+}
+
+/// Requests that decode for ever, from full windows.
+class Decoders {
+ public:
+  Decoders(Client& client, const Target& target, Shape shape)
+      : client_(&client), spec_(&target.spec), rows_(shape.rows), position_(target.spec.max_model_len) {
+    for (std::uint32_t slot = 0; slot < shape.requests; ++slot) {
+      asks_.push_back({.slot = slot, .anchor_token = 0, .sample = target.mode == Mode::sampled, .seed = slot});
+    }
+  }
+
+  Sample round() {
+    if (position_ + rows_ > spec_->max_model_len) start_over();
+    // The ring still holds the values of the prefill, and making rows is the engine's cost.
+    for (const Ask& ask : asks_) client_->append(ask.slot, position_, rows_);
+    position_ += rows_;
+    const Time start = Clock::now();
+    const Round& round = client_->draft(asks_);
+    const Duration total = Clock::now() - start;
+    require_drafts(*client_, round);
+    return {total, std::chrono::microseconds{round.worker_us}};
+  }
+
+ private:
+  void start_over() {
+    position_ = spec_->geometry.window;
+    for (const Ask& ask : asks_) {
+      fill_rows(client_->append(ask.slot, 0, spec_->geometry.window), ask.slot);
+      require_drafts(*client_, client_->draft({&ask, 1}));
+    }
+  }
+
+  Client* client_;
+  const Spec* spec_;
+  std::uint32_t rows_;
+  std::int64_t position_;
+  std::vector<Ask> asks_;
+};
+
+template <typename TakeSample>
+BenchReport::Line measure(Shape shape, const Geometry& geometry, const BenchOptions& options, TakeSample take_sample) {
+  ProgressLine progress;
+  std::vector<Duration> total;
+  std::vector<Duration> worker;
+  std::vector<Duration> rest;
+  for (std::uint32_t i = 0; i < options.warmup; ++i) take_sample();
+  Time due = Clock::now();
+  for (std::uint32_t i = 0; i < options.rounds; ++i) {
+    progress.show("{}: round {} of {}", shape.name(), i + 1, options.rounds);
+    // An engine that falls behind does not catch up in a burst.
+    due = std::max(due + options.cadence, Clock::now());
+    std::this_thread::sleep_until(due);
+    const Sample sample = take_sample();
+    total.push_back(sample.total);
+    if (!sample.worker) continue;
+    worker.push_back(*sample.worker);
+    rest.push_back(sample.total - *sample.worker);
+  }
+  return {shape, shape.requests * shape.rows * geometry.row_bytes(), Latency(std::move(total)),
+          Latency(std::move(worker)), Latency(std::move(rest))};
+}
+
+}  // namespace
+
+Shape Shape::parse(std::string_view text) {
+  if (text == "ping") return {};
+  const auto [left, right] = split_once(text, 'x');
+  const Shape shape{parse_number<std::uint32_t>(left).value_or(0), parse_number<std::uint32_t>(right).value_or(0)};
+  if (shape.requests == 0 || shape.rows == 0) throw ConfigError("give ping or REQUESTSxROWS, such as 4x5");
+  return shape;
+}
+
+std::string Shape::name() const { return requests == 0 ? "ping" : fmt::format("{}x{}", requests, rows); }
+
+BenchReport bench(const Target& target, const BenchOptions& options) {
+  const Geometry& geometry = target.spec.geometry;
+  const std::vector<Shape> shapes = options.shapes.empty() ? usual_shapes(geometry) : options.shapes;
+  for (const Shape shape : shapes) require_fit(shape, target.spec);
+
+  // The client would keep trying until the timeout, where this says at once that nobody is there.
+  BenchReport report{BareLine(target).connect()};
+  for (const Shape shape : shapes) {
+    if (shape.requests == 0) {
+      BareLine line(target);
+      line.connect();
+      report.lines.push_back(measure(shape, geometry, options, [&] { return Sample{line.ping()}; }));
+      continue;
+    }
+    Client client(target.client_options("dsparkd-bench"));
+    await_session(client, target.timeout);
+    for (std::uint32_t slot = 0; slot < shape.requests; ++slot) client.admit(slot);
+    Decoders decoders(client, target, shape);
+    report.lines.push_back(measure(shape, geometry, options, [&] { return decoders.round(); }));
+  }
+  return report;
+}
+
+}  // namespace dspark::tools

@@ -1,0 +1,42 @@
+#include "tools/probe.hpp"
+
+#include "tools/bare_line.hpp"
+#include "tools/rows.hpp"
+
+namespace dspark::tools {
+namespace {
+
+ProbeReport time_pings(const Target& target, std::uint32_t count) {
+  BareLine line(target);
+  std::string endpoint = line.connect();
+  std::vector<Duration> times(count);
+  for (Duration& time : times) time = line.ping();
+  return {std::move(endpoint), Latency(std::move(times))};
+}
+
+ProbeReport::Session draft_once(const Target& target) {
+  Client client(target.client_options("dsparkd-probe"));
+  await_session(client, target.timeout);
+  client.admit(0);
+  fill_rows(client.append(0, 0, 1), 0);
+  const Ask ask{.anchor_token = 0, .sample = target.mode == Mode::sampled};
+  const Round& round = client.draft({&ask, 1});
+  require_drafts(client, round);
+  const Drafts& drafts = round.drafts.front();
+  const std::optional<std::string> stats = client.worker_stats();
+  if (!stats) throw std::runtime_error(std::string(client.status().last_failure));
+  return {{drafts.ids.begin(), drafts.ids.end()},
+          {drafts.confidences.begin(), drafts.confidences.end()},
+          round.worker_us,
+          *stats};
+}
+
+}  // namespace
+
+ProbeReport probe(const Target& target, const ProbeOptions& options) {
+  ProbeReport report = time_pings(target, options.count);
+  if (options.hello) report.session = draft_once(target);
+  return report;
+}
+
+}  // namespace dspark::tools

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "tools/latency.hpp"
+#include "tools/target.hpp"
+
+namespace dspark::tools {
+
+struct ProbeOptions {
+  std::uint32_t count = 100;
+  /// Takes the session, to draft once and fetch STATS.
+  bool hello = false;
+};
+
+struct ProbeReport {
+  struct Session {
+    std::vector<std::int32_t> ids;
+    std::vector<float> confidences;
+    std::uint32_t worker_us = 0;
+    std::string stats_json;
+  };
+
+  std::string endpoint;
+  Latency ping;
+  std::optional<Session> session;
+};
+
+/// Throws std::runtime_error with the cause.
+ProbeReport probe(const Target& target, const ProbeOptions& options);
+
+}  // namespace dspark::tools

@@ -1,0 +1,143 @@
+#include "tools/reports.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/text.hpp"
+
+namespace dspark::tools {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array<std::pair<const char*, double>, 4> kQuantiles = {
+    {{"p50", 0.5}, {"p99", 0.99}, {"p99.9", 0.999}, {"max", 1}}};
+
+std::string dump(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', true, Json::error_handler_t::replace);
+}
+
+/// A worker's STATS are not ours to trust: what is no JSON object of modest depth becomes a string.
+Json parse_stats(const std::string& text) {
+  constexpr int kMaxDepth = 16;
+  const Json stats = Json::parse(
+      text, [](int depth, Json::parse_event_t, const Json&) { return depth < kMaxDepth; }, false);
+  return stats.is_object() ? stats : Json(printable(text));
+}
+
+Json quantiles_json(const Latency& latency) {
+  Json json;
+  if (latency.count() == 0) return json;
+  for (const auto& [name, fraction] : kQuantiles) json[name] = latency.quantile_us(fraction);
+  return json;
+}
+
+std::string quantile_cells(const Latency& latency) {
+  std::string cells;
+  for (const auto& [name, fraction] : kQuantiles) cells += fmt::format(" {:9.1f}", latency.quantile_us(fraction));
+  return cells;
+}
+
+std::string histogram_text(const Latency& latency) {
+  constexpr std::size_t kWidth = 40;
+  const std::vector<Latency::Bin> bins = latency.histogram();
+  const std::size_t tallest = std::ranges::max(bins, {}, &Latency::Bin::count).count;
+  std::string text;
+  for (const auto& [below_us, count] : bins) {
+    if (count == 0) continue;
+    const std::size_t width = (count * kWidth + tallest - 1) / tallest;
+    text += fmt::format("  < {:>8} us {:>8} {}\n", below_us, count, std::string(width, '#'));
+  }
+  return text;
+}
+
+std::string_view name_of(HammerReport::Verdict verdict) {
+  return std::array{"clean", "corrupt", "bad_baseline", "worker_lost"}.at(static_cast<std::size_t>(verdict));
+}
+
+}  // namespace
+
+std::string to_text(const ProbeReport& report) {
+  std::string text = fmt::format("{}\n{} pings, in us:", report.endpoint, report.ping.count());
+  for (const auto& [name, fraction] : kQuantiles) {
+    text += fmt::format("  {} {:.1f}", name, report.ping.quantile_us(fraction));
+  }
+  if (!report.session) return text + '\n';
+  return text + fmt::format("\ndrafted [{}] in {} us of the worker's time\n{}\n", fmt::join(report.session->ids, ", "),
+                            report.session->worker_us, dump(parse_stats(report.session->stats_json), 2));
+}
+
+std::string to_json(const ProbeReport& report) {
+  Json json = {{"endpoint", report.endpoint}, {"pings", report.ping.count()}, {"ping_us", quantiles_json(report.ping)}};
+  if (const auto& session = report.session) {
+    json["draft"] = {{"ids", session->ids}, {"confidences", session->confidences}, {"worker_us", session->worker_us}};
+    json["stats"] = parse_stats(session->stats_json);
+  }
+  return dump(json);
+}
+
+std::string to_text(const BenchReport& report, bool with_histograms) {
+  std::string text = fmt::format("{}\n\n{:<8} {:>9}  {:<6}", report.endpoint, "shape", "bytes", "in us");
+  for (const auto& [name, fraction] : kQuantiles) text += fmt::format(" {:>9}", name);
+  text += '\n';
+  for (const BenchReport::Line& line : report.lines) {
+    text += fmt::format("{:<8} {:>9}  total {}\n", line.shape.name(), line.row_bytes, quantile_cells(line.total));
+    if (line.worker.count() == 0) continue;
+    text +=
+        fmt::format("{0:20}worker{1}\n{0:20}rest  {2}\n", "", quantile_cells(line.worker), quantile_cells(line.rest));
+  }
+  if (!with_histograms) return text;
+  for (const BenchReport::Line& line : report.lines) {
+    text += fmt::format("\n{}\n{}", line.shape.name(), histogram_text(line.total));
+  }
+  return text;
+}
+
+std::string to_json(const BenchReport& report) {
+  Json shapes = Json::array();
+  for (const BenchReport::Line& line : report.lines) {
+    Json histogram = Json::array();
+    for (const auto& [below_us, count] : line.total.histogram()) {
+      histogram.push_back({{"below_us", below_us}, {"count", count}});
+    }
+    shapes.push_back({{"shape", line.shape.name()},
+                      {"bytes", line.row_bytes},
+                      {"rounds", line.total.count()},
+                      {"total_us", quantiles_json(line.total)},
+                      {"worker_us", quantiles_json(line.worker)},
+                      {"rest_us", quantiles_json(line.rest)},
+                      {"histogram", histogram}});
+  }
+  return dump({{"endpoint", report.endpoint}, {"shapes", shapes}});
+}
+
+std::string to_text(const HammerReport& report) {
+  std::string text = report.endpoint + '\n';
+  if (report.verdict != HammerReport::Verdict::clean) {
+    text += fmt::format("The last actions:\n  {}\nIn {} of seed {}: {}\n", fmt::join(report.actions, "\n  "),
+                        report.stage, report.seed, report.cause);
+  }
+  return text + fmt::format("{}: {} rounds checked with seed {}; {} drafts, {} against the hash; {} outages\n",
+                            name_of(report.verdict), report.rounds_checked, report.seed, report.tally.drafts,
+                            report.tally.drafts_hashed, report.tally.outages);
+}
+
+std::string to_json(const HammerReport& report) {
+  Json json = {{"verdict", name_of(report.verdict)},
+               {"endpoint", report.endpoint},
+               {"seed", report.seed},
+               {"rounds_checked", report.rounds_checked},
+               {"drafts", report.tally.drafts},
+               {"drafts_hashed", report.tally.drafts_hashed},
+               {"outages", report.tally.outages}};
+  if (report.verdict != HammerReport::Verdict::clean) {
+    json.update({{"stage", report.stage}, {"error", report.cause}, {"actions", report.actions}});
+  }
+  return dump(json);
+}
+
+std::string error_json(std::string_view message) { return dump({{"error", message}}); }
+
+}  // namespace dspark::tools

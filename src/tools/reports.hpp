@@ -1,0 +1,19 @@
+// What the tools print. Text ends with a newline, and JSON is one line without.
+#pragma once
+
+#include "tools/bench.hpp"
+#include "tools/hammer.hpp"
+#include "tools/probe.hpp"
+
+namespace dspark::tools {
+
+std::string to_text(const ProbeReport& report);
+std::string to_text(const BenchReport& report, bool with_histograms);
+std::string to_text(const HammerReport& report);
+
+std::string to_json(const ProbeReport& report);
+std::string to_json(const BenchReport& report);
+std::string to_json(const HammerReport& report);
+std::string error_json(std::string_view message);
+
+}  // namespace dspark::tools
