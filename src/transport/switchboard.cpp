@@ -33,7 +33,7 @@ std::optional<Request> Switchboard::receive() {
     if (joined || activity != Activity::none) {
       armed = false;
       if (activity != Activity::ended) spin_until_ = now_ + spin_;
-    } else if (now_ >= spin_until_) {
+    } else if (now_ >= spin_until_ || lines_.empty()) {
       // Arm, go round once more for what came just before, and only then sleep.
       armed ? sleep() : prepare_to_sleep();
       armed = !armed;
