@@ -1,0 +1,2 @@
+dspark_program(floor_server SOURCES floor_server.cpp LINKS dspark_protocol dspark_transport)
+dspark_program(timing_client SOURCES timing_client.cpp LINKS dspark_client)

@@ -1,0 +1,110 @@
+"""The servers that are compared, and one block of rounds against one of them."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+BUILD = Path(__file__).resolve().parents[2] / "build"
+CLIENT_CPU, SERVER_CPU = sorted(os.sched_getaffinity(0))[-2:]
+ON_SERVER_CPU = ["taskset", "--cpu-list", str(SERVER_CPU)]
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    requests: int
+    rows: int
+    # Back to back, a block of this many takes a few tens of milliseconds.
+    rounds: int
+
+
+PING, DECODE = Shape("PING", 0, 0, 2000), Shape("4x5", 4, 5, 400)
+DECODE_SHAPES = [Shape("1x1", 1, 1, 2000), Shape("1x6", 1, 6, 1000), DECODE]
+SHAPES = [PING, *DECODE_SHAPES, Shape("1x128", 1, 128, 60), Shape("4x128", 4, 128, 20)]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    port: int
+    scheme: str = "tcp"
+    client: str = "bare"
+    metrics_port: int = 0
+
+    def time_us(self, shape: Shape, rounds: int, gap_ms: int = 0) -> list[float]:
+        """Each round's time, on a new connection. A server spins only while it has one, so they can share a core."""
+        numbers = [CLIENT_CPU, shape.requests, shape.rows, rounds, 1000 * gap_ms]
+        command = [str(BUILD / "timing_client"), self.client, f"{self.scheme}://127.0.0.1:{self.port}"]
+        done = subprocess.run([*command, *map(str, numbers)], capture_output=True, text=True, timeout=300, check=False)
+        if done.returncode != 0:
+            raise RuntimeError(f"{self.name}, {shape.name}: {done.stderr}")
+        return [int(line) / 1000 for line in done.stdout.split()]
+
+
+@contextmanager
+def running(command: list[str]) -> Iterator["subprocess.Popen[str]"]:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class Servers(ExitStack):
+    def worker(self, name: str, *flags: str) -> Contender:
+        serve = [str(BUILD / "dsparkd"), "serve", "--drafter=null", "--listen=127.0.0.1:0", "--log-level=error"]
+        return self._start(name, [*serve, f"--cpu={SERVER_CPU}", *flags])
+
+    def floor(self, name: str, waiting: str = "spin") -> Contender:
+        return self._start(name, [*ON_SERVER_CPU, str(BUILD / "floor_server"), waiting])
+
+    def _start(self, name: str, command: list[str]) -> Contender:
+        output = self.enter_context(running(command)).stdout
+        assert output
+        ready = json.loads(output.readline())
+        if "port" not in ready:
+            raise RuntimeError(f"{name} did not start: {ready}")
+        return Contender(name, ready["port"], metrics_port=ready.get("metrics_port", 0))
+
+
+@contextmanager
+def monitored(worker: Contender) -> Iterator[None]:
+    """Probes the worker and scrapes its metrics ten times a second, far more often than a monitor would."""
+    stop = threading.Event()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def monitor() -> None:
+        while True:
+            probe = [str(BUILD / "dsparkd"), "probe", f"tcp://127.0.0.1:{worker.port}"]
+            subprocess.run(probe, capture_output=True, timeout=60, check=True)
+            direct.open(f"http://127.0.0.1:{worker.metrics_port}/metrics", timeout=60).read()
+            if stop.wait(0.1):
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(monitor)
+        try:
+            yield
+        finally:
+            stop.set()
+        outcome.result()
+
+
+def sockperf_us() -> float:
+    """The median round trip of a PING's 36 bytes between two spinning sockperf processes."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        common = ["--tcp", "--nonblocked", "--ip", "127.0.0.1", "--port", str(free.getsockname()[1])]
+    with running([*ON_SERVER_CPU, "stdbuf", "-oL", "sockperf", "server", *common]) as server:
+        next(line for line in server.stdout or () if "to block on socket" in line)
+        client = ["taskset", "--cpu-list", str(CLIENT_CPU), "sockperf", "ping-pong", *common]
+        report = subprocess.check_output([*client, "--full-rtt", "--msg-size", "36", "--time", "1"], text=True)
+    return float(re.findall(r"percentile 50.000 = *([\d.]+)", report)[0])

@@ -1,0 +1,180 @@
+// timing_client bare|draft|submit ENDPOINT CPU REQUESTS ROWS ROUNDS GAP_US
+// Warms a connection up, and then prints the time of each round in ns. 0 requests make a PING. The rows are written
+// before the clock starts, as an engine would have them, and the caller stays busy between rounds.
+#include <fcntl.h>
+#include <sched.h>
+
+#include <iostream>
+
+#include "base/memory.hpp"
+#include "base/text.hpp"
+#include "client/connector.hpp"
+#include "protocol/hello.hpp"
+#include "protocol/step.hpp"
+#include "transport/tcp/tcp_link.hpp"
+
+namespace dspark {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Shape {
+  std::uint32_t requests;
+  std::uint32_t rows;
+};
+
+void stay_busy_until(Time end) {
+  while (Clock::now() < end) {
+  }
+}
+
+/// One blocking send, and a spin on the reply.
+class BareClient {
+ public:
+  BareClient(const std::string& url, Shape shape) : shape_(shape) {
+    const auto endpoint = transport::Endpoint::parse(url);
+    const transport::Deadline deadline{Clock::now() + 10s};
+    socket_ = transport::connect_socket(endpoint, deadline);
+    if (endpoint.scheme == Scheme::o1tcp) {
+      const MessageLimits limits = client::link_shape(spec_.geometry, {}).limits;
+      shake_hands(socket_, make_hello(transport::ofl::Backend::tcp, protocol::kServiceName, limits, {}), deadline);
+      framing_bytes_ = sizeof(transport::ofl::Header);
+    }
+    ::fcntl(socket_.fd(), F_SETFL, 0);
+    const auto hello = protocol::make_hello(spec_, Mode::greedy, "timing_client");
+    copy_bytes(hello, body());
+    call(protocol::Op::hello, hello.size());
+  }
+
+  Duration run_round() {
+    if (shape_.requests == 0) return call(protocol::Op::ping, 0);
+    step_.head = {.entry_count = static_cast<std::uint16_t>(shape_.requests),
+                  .row_count = shape_.requests * shape_.rows,
+                  .row_bytes = static_cast<std::uint32_t>(spec_.geometry.row_bytes())};
+    for (std::uint32_t slot = 0; slot < shape_.requests; ++slot) {
+      step_.entries[slot] = {.slot = static_cast<std::uint8_t>(slot),
+                             .flags = protocol::kNeedDraft,
+                             .first_pos = position_,
+                             .row_count = shape_.rows,
+                             .anchor_pos = position_ + shape_.rows};
+    }
+    position_ += shape_.rows;
+    const std::size_t prefix_bytes = protocol::write_step_prefix(step_, body());
+    const std::size_t rows_bytes = std::size_t{step_.head.row_count} * step_.head.row_bytes;
+    std::memset(&body()[prefix_bytes], static_cast<int>(seq_), rows_bytes);
+    return call(protocol::Op::step, prefix_bytes + rows_bytes);
+  }
+
+ private:
+  static constexpr std::size_t kBodyOffset = 128;
+
+  MutableBytes body() { return outbox_.bytes().subspan(kBodyOffset); }
+
+  Duration call(protocol::Op op, std::size_t body_bytes) {
+    const bool ofl = framing_bytes_ == sizeof(transport::ofl::Header);
+    const protocol::Header header{
+        .op = op, .seq = ++seq_, .session = session_, .body_bytes = static_cast<std::uint32_t>(body_bytes)};
+    const transport::ofl::Header framing{.op = static_cast<std::uint16_t>(op),
+                                         .payload_bytes = static_cast<std::uint32_t>(sizeof header + body_bytes),
+                                         .reply_capacity = static_cast<std::uint32_t>(inbox_.size())};
+    const MutableBytes frame =
+        outbox_.bytes().subspan(kBodyOffset - sizeof header - framing_bytes_, framing_bytes_ + framing.payload_bytes);
+    ofl ? store(frame, 0, framing) : store(frame, 0, framing.payload_bytes);
+    store(frame, framing_bytes_, header);
+    const std::size_t length_offset = ofl ? offsetof(transport::ofl::Header, payload_bytes) : 0;
+
+    const Time began = Clock::now();
+    ::send(socket_.fd(), frame.data(), frame.size(), MSG_NOSIGNAL);
+    for (std::size_t held = 0; held < framing_bytes_ + load<std::uint32_t>(inbox_, length_offset);) {
+      held += socket_.receive_some(MutableBytes(inbox_).subspan(held)).value();
+    }
+    const Duration taken = Clock::now() - began;
+    if (load<protocol::Header>(inbox_, framing_bytes_).status != FrameStatus::ok) throw std::runtime_error("refused");
+    return taken;
+  }
+
+  Spec spec_;
+  Shape shape_;
+  transport::Socket socket_;
+  std::size_t framing_bytes_ = sizeof(std::uint32_t);
+  Mapping outbox_ = Mapping::anonymous(protocol::request_limit_bytes(spec_.geometry));
+  std::vector<std::byte> inbox_ = std::vector<std::byte>(4096);
+  protocol::Step step_;
+  std::uint32_t session_ = static_cast<std::uint32_t>(::getpid());
+  std::uint64_t seq_ = 0;
+  std::int64_t position_ = 0;
+};
+
+/// Times `draft`, or else `submit` alone.
+class LibraryClient {
+ public:
+  LibraryClient(const std::string& url, Shape shape, bool submits)
+      : client_({.endpoint = url, .deadline = 10s}), rows_(shape.rows), submits_(submits) {
+    if (!client_.wait_ready(10s).connected) throw std::runtime_error(client_.status().detail);
+    for (std::uint32_t slot = 0; slot < shape.requests; ++slot) {
+      client_.admit(slot);
+      asks_.push_back({.slot = slot, .anchor_token = 0});
+    }
+  }
+
+  Duration run_round() {
+    for (const Ask& ask : asks_) {
+      const MutableBytes rows = client_.append(ask.slot, position_, rows_);
+      std::memset(rows.data(), static_cast<int>(position_), rows.size());
+    }
+    position_ += rows_;
+    const Time began = Clock::now();
+    const Round* round = submits_ ? (client_.submit(asks_), nullptr) : &client_.draft(asks_);
+    const Duration taken = Clock::now() - began;
+    if (submits_) {
+      // `poll` sends nothing, so a round that is complete has travelled while the caller was busy.
+      stay_busy_until(began + 40ms);
+      round = client_.poll();
+    }
+    if (round == nullptr || round->drafts.back().outcome != Outcome::drafted) throw std::runtime_error("no drafts");
+    return taken;
+  }
+
+ private:
+  Client client_;
+  std::uint32_t rows_;
+  bool submits_;
+  std::vector<Ask> asks_;
+  std::int64_t position_ = 0;
+};
+
+template <typename AnyClient>
+void measure(AnyClient client, unsigned cpu, std::uint32_t rounds, Duration gap) {
+  // Only now, so that the library's own thread stays free to use another core.
+  cpu_set_t only{};
+  CPU_SET(cpu, &only);
+  if (::sched_setaffinity(0, sizeof only, &only) != 0) throw std::runtime_error("cannot pin: " + errno_text());
+  for (const Time warm = Clock::now() + 30ms; Clock::now() < warm;) client.run_round();
+
+  std::vector<Duration> times(rounds);
+  Time due = Clock::now();
+  for (Duration& time : times) {
+    stay_busy_until(due += gap);
+    time = client.run_round();
+  }
+  for (const Duration time : times) std::cout << time.count() << '\n';
+}
+
+}  // namespace
+}  // namespace dspark
+
+int main(int argc, char** argv) try {
+  using namespace dspark;
+  const std::vector<std::string> words(argv, argv + argc);
+  const auto number = [&](std::size_t index) { return parse_number<std::uint32_t>(words.at(index)).value(); };
+  const Shape shape{number(4), number(5)};
+  const std::chrono::microseconds gap{number(7)};
+  if (words[1] == "bare") {
+    measure(BareClient(words[2], shape), number(3), number(6), gap);
+  } else {
+    measure(LibraryClient(words[2], shape, words[1] == "submit"), number(3), number(6), gap);
+  }
+} catch (const std::exception& error) {
+  std::cerr << "timing_client: " << error.what() << '\n';
+  return 1;
+}
