@@ -1,32 +1,11 @@
 // What a step does that no client can see. This program replaces the allocator, so it is a test binary of its own.
 #include <gtest/gtest.h>
 
-#include <atomic>
-#include <cstdlib>
-#include <new>
-
 #include "drafter/native/kernels.hpp"
 #include "drafter/native/mapped_file.hpp"
 #include "drafter/native/native_drafter.hpp"
 #include "drafter/native/safetensors.hpp"
-
-namespace {
-
-std::atomic<std::size_t> allocations;
-
-}  // namespace
-
-// Out of line, or GCC pairs the malloc that it sees with a delete that it does not.
-[[gnu::noinline]] void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
-  ++allocations;
-  return std::malloc(bytes);
-}
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
-  if (void* memory = operator new(bytes, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+#include "support/allocations.hpp"
 
 namespace dspark::native {
 namespace {
@@ -77,15 +56,15 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
   NativeOptions options;
   options.directory = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
   options.flags.window = 512;  // More than any case has rows.
-  options.threads = 2;
+  options.threads = 1;  // So that every task runs where allocations are counted.
   const MappedFile file(options.directory / "cases.safetensors");
   const TensorTable tensors = parse_safetensors(file.bytes());
 
   for (const Kernels& kernels : runnable_kernels()) {
     options.instruction_set = kernels.name;
-    const std::size_t before_load = allocations;
+    const std::uint64_t before_load = test::allocations_on_this_thread();
     const std::unique_ptr<Drafter> drafter = make_native_drafter(options);
-    ASSERT_GT(allocations, before_load) << "allocations are not being counted";
+    ASSERT_GT(test::allocations_on_this_thread(), before_load) << "allocations are not being counted";
     const Geometry geometry = drafter->spec().geometry;
 
     for (const auto& [name, expected] : tensors) {
@@ -94,9 +73,9 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
       SCOPED_TRACE(key + " on " + options.instruction_set);
       Case inputs(tensors, key, geometry);
       const Batch batch = inputs.batch();
-      const std::size_t before_step = allocations;
+      const std::uint64_t before_step = test::allocations_on_this_thread();
       drafter->step(batch);
-      EXPECT_EQ(allocations, before_step);
+      EXPECT_EQ(test::allocations_on_this_thread(), before_step);
 
       EXPECT_EQ(batch.results.failed[0] + batch.results.failed[1], 0);
       const Bytes margins = tensors.at(key + ".margins").bytes;

@@ -1,0 +1,1 @@
+dspark_program(native_floors SOURCES floors.cpp LINKS dspark_native)
