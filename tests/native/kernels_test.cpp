@@ -34,7 +34,7 @@ class KernelsTest : public testing::TestWithParam<Kernels> {
     return {std::move(values), columns};
   }
 
-  Machine machine_{GetParam(), ThreadPool(3)};
+  Machine machine_{GetParam(), ThreadPool(3), RowBuffer(32, rounded_width(1024))};
   const Kernels& kernels_ = machine_.kernels;
 
  private:
@@ -110,6 +110,35 @@ TEST_P(KernelsTest, AnInt8OutlierSparesOtherBandsAndZerosStayZeros) {
   matrix.multiply(input.first(1), output.first(1));
   EXPECT_FLOAT_EQ(output[0][0], 0.125F);
   EXPECT_EQ(output[0][1], 0);
+}
+
+TEST_P(KernelsTest, Int8SumsHoldTheLargestValuesAtAnyScale) {
+  const std::vector<std::uint16_t> weights(kMaxDepth, to_bf16(-2));
+  const Matrix matrix(machine_, WeightFormat::int8, std::array{Tensor(weights, kMaxDepth)});
+  const RowBuffer input(1, kMaxDepth);
+  const RowBuffer output(1, 1);
+  for (const float value : {0.0F, 1e-25F, -3.0F, 1e30F}) {
+    std::fill_n(input[0], kMaxDepth, value);
+    matrix.multiply(input.first(1), output.first(1));
+    EXPECT_FLOAT_EQ(output[0][0], -2 * value * kMaxDepth);
+  }
+}
+
+TEST_P(KernelsTest, AnInputThatIsNotFiniteSpoilsItsOwnRowOnly) {
+  constexpr std::size_t kInputs = kMaxDepth + 3;
+  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::int8}) {
+    const Matrix matrix(machine_, format, std::array{random_tensor(1, kInputs)});
+    const RowBuffer output(2, 1);
+    for (const float bad : {std::numeric_limits<float>::quiet_NaN(), -std::numeric_limits<float>::infinity()}) {
+      for (std::size_t at = 0; at < kInputs; ++at) {
+        const RowBuffer input = random_rows(2, kInputs);
+        input[0][at] = bad;
+        matrix.multiply(input.first(2), output.first(2));
+        ASSERT_FALSE(std::isfinite(output[0][0])) << bad << " at " << at;
+        ASSERT_TRUE(std::isfinite(output[1][0])) << bad << " at " << at;
+      }
+    }
+  }
 }
 
 TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {

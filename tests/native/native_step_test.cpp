@@ -1,4 +1,4 @@
-// What a step does that no client can see. This program replaces the allocator, so it is a test binary of its own.
+// What a step does that no client can see.
 #include <gtest/gtest.h>
 
 #include "drafter/native/kernels.hpp"
@@ -56,7 +56,7 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
   NativeOptions options;
   options.directory = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
   options.flags.window = 512;  // More than any case has rows.
-  options.threads = 1;  // So that every task runs where allocations are counted.
+  options.threads = 1;         // So that every task runs where allocations are counted.
   const MappedFile file(options.directory / "cases.safetensors");
   const TensorTable tensors = parse_safetensors(file.bytes());
 

@@ -21,11 +21,12 @@ std::size_t max_context_rows(const Geometry& geometry) {
 std::size_t max_block_rows(const Config& config, const Geometry& geometry) {
   return geometry.max_slots * config.block_size;
 }
+
+}  // namespace
+
 std::size_t max_step_rows(const Config& config, const Geometry& geometry) {
   return max_context_rows(geometry) + max_block_rows(config, geometry);
 }
-
-}  // namespace
 
 Backbone::Backbone(const Config& config, const Geometry& geometry, const BackboneWeights& weights, Machine& machine)
     : config_(config),

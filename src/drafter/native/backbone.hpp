@@ -18,6 +18,9 @@ struct Blocks {
   Rows hidden;
 };
 
+/// The most rows that go through a matrix together.
+std::size_t max_step_rows(const Config& config, const Geometry& geometry);
+
 /// The transformer: it turns new rows into keys and values, and runs a block for each request that wants drafts.
 ///
 /// The rows of all requests go through each matrix together: first the new *context* rows, then the *block* rows. The

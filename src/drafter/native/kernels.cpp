@@ -54,6 +54,34 @@ void widen(const std::byte* from, std::size_t count, float* to) {
   });
 }
 
+void round_band(const float* from, std::size_t count, float* to) {
+  std::array<float, kMaxDepth> padded;
+  if (count < kMaxDepth) {
+    std::fill(std::copy_n(from, count, padded.begin()), padded.end(), 0.0F);
+    from = padded.data();
+  }
+  // Magnitudes are ordered like their bits, with NaN on top. The floor keeps the scale and its inverse normal numbers.
+  const hn::RebindToSigned<Floats> words;
+  auto bits = hn::BitCast(words, hn::Set(kAll, 0x1p-100F));
+  for (std::size_t i = 0; i < kMaxDepth; i += kLanes) {
+    bits = hn::Max(bits, hn::BitCast(words, hn::Abs(hn::LoadU(kAll, from + i))));
+  }
+  const float largest = hn::GetLane(hn::BitCast(kAll, hn::MaxOfLanes(words, bits)));
+  if (!std::isfinite(largest)) {
+    to[kRoundedScaleAt] = std::numeric_limits<float>::quiet_NaN();
+    return;
+  }
+
+  constexpr float kLimit = std::numeric_limits<std::int16_t>::max();
+  const hn::Rebind<std::int16_t, Floats> halves;
+  const Vector inverse_scale = hn::Set(kAll, kLimit / largest);
+  for (std::size_t i = 0; i < kMaxDepth; i += kLanes) {
+    const auto rounded = hn::DemoteTo(halves, hn::NearestInt(hn::LoadU(kAll, from + i) * inverse_scale));
+    hn::StoreU(rounded, halves, reinterpret_cast<std::int16_t*>(to) + i);
+  }
+  to[kRoundedScaleAt] = largest / kLimit;
+}
+
 HWY_INLINE float dot(const float* a, const float* b, std::size_t count) {
   Vector sums = hn::Zero(kAll);
   std::size_t i = 0;
@@ -180,6 +208,7 @@ constexpr Kernels kKernels = {
     .panel_width = kPanelWidth,
     .multiply_bf16 = multiply_block<Bf16Block>,
     .multiply_int8 = multiply_block<Int8Block>,
+    .round_band = round_band,
     .attend = attend,
     .widen = widen,
     .dot = dot,

@@ -19,15 +19,22 @@ namespace dspark::native {
 inline constexpr std::size_t kMaxDepth = 256;
 inline constexpr std::size_t kDepthStep = 2;
 
+/// An int8 product takes its input in *rounded bands*: `kMaxDepth` int16 values, then the float that scales them.
+/// These count floats.
+inline constexpr std::size_t kRoundedScaleAt = kMaxDepth / 2;
+inline constexpr std::size_t kRoundedBandWidth = kRoundedScaleAt + 1;
+constexpr std::size_t rounded_width(std::size_t inputs) { return ceil_div(inputs, kMaxDepth) * kRoundedBandWidth; }
+
 /// `output += input × block`, where a block is the weights from `depth` inputs to one panel of outputs:
 ///
 ///   bf16   [depth / 2][panel_width][2]      two inputs share 32 bits, so one shift or mask widens either
-///   int8   float scales[panel_width], then [depth][panel_width]
+///   int8   float scales[panel_width], then [depth / 2][panel_width][2]
 struct BlockProduct {
   const std::byte* block = nullptr;
   /// Fetched into the cache meanwhile, as many bytes as `block` has.
   const std::byte* next_block = nullptr;
   std::size_t depth = 0;
+  /// Floats for bf16, a rounded band for int8.
   Rows input;
   Rows output;
 };
@@ -62,6 +69,8 @@ struct Kernels {
 
   void (*multiply_bf16)(const BlockProduct&) = nullptr;
   void (*multiply_int8)(const BlockProduct&) = nullptr;
+  /// Makes a rounded band of up to `kMaxDepth` values. Its scale is NaN if one of them is not finite.
+  void (*round_band)(const float* from, std::size_t count, float* to) = nullptr;
   void (*attend)(const Attention&) = nullptr;
   /// From bf16 at any alignment.
   void (*widen)(const std::byte* from, std::size_t count, float* to) = nullptr;

@@ -41,10 +41,10 @@ void pack_int8(const BandRow& weights, const Column& to) {
   // Adding this rounds to a whole number and leaves it in the low bits.
   constexpr float kRounder = 0x1.8p23F;
   const float inverse_scale = 127 / from_bf16(largest);
-  std::byte* values = &to.block[to.panel_width * sizeof(float) + to.index];
+  std::byte* values = &to.block[to.panel_width * sizeof(float) + 2 * to.index];
   for (std::size_t k = 0; k < to.depth; ++k) {
     const auto rounded = std::bit_cast<std::uint32_t>(from_bf16(weights[k]) * inverse_scale + kRounder);
-    values[k * to.panel_width] = static_cast<std::byte>(rounded & 0xFFU);
+    values[k / 2 * 2 * to.panel_width + k % 2] = static_cast<std::byte>(rounded & 0xFFU);
   }
 }
 
@@ -106,6 +106,7 @@ void Matrix::pack(std::span<const Tensor> parts, std::size_t panel) {
 
 void Matrix::product(Rows input, Rows output, bool add) const {
   if (input.count == 0) return;
+  if (format_ == WeightFormat::int8) input = round_input(input);
   const std::size_t outputs = panels_ * panel_width_;
   const std::size_t worthwhile = ceil_div(input.count * inputs_ * outputs, kMinTaskWork);
   const std::size_t wanted = std::min({panels_, worthwhile, machine_->pool.size() * kTasksPerThread});
@@ -115,6 +116,18 @@ void Matrix::product(Rows input, Rows output, bool add) const {
     start_outputs(panels, output, add);
     multiply_panels(panels, input, output);
   });
+}
+
+Rows Matrix::round_input(Rows input) const {
+  const Rows rounded = machine_->rounded_input.first(input.count);
+  machine_->pool.run(input.count, [&](std::size_t row, std::size_t /*thread*/) {
+    for (std::size_t band = 0; band < bands_; ++band) {
+      const std::size_t first = band * kMaxDepth;
+      machine_->kernels.round_band(input[row] + first, std::min(kMaxDepth, inputs_ - first),
+                                   rounded[row] + band * kRoundedBandWidth);
+    }
+  });
+  return rounded;
 }
 
 void Matrix::start_outputs(Panels panels, Rows output, bool add) const {
@@ -131,13 +144,14 @@ void Matrix::start_outputs(Panels panels, Rows output, bool add) const {
 void Matrix::multiply_panels(Panels panels, Rows input, Rows output) const {
   const Kernels& kernels = machine_->kernels;
   const auto multiply_block = format_ == WeightFormat::bf16 ? kernels.multiply_bf16 : kernels.multiply_int8;
+  const std::size_t band_width = format_ == WeightFormat::bf16 ? kMaxDepth : kRoundedBandWidth;
   for (std::size_t band = 0; band < bands_; ++band) {
     for (std::size_t panel = panels.begin; panel < panels.end; ++panel) {
       const std::byte* current = block(band, panel);
       const std::byte* next = panel + 1 < panels.end ? block(band, panel + 1)
                               : band + 1 < bands_    ? block(band + 1, panels.begin)
                                                      : current;
-      multiply_block({current, next, depth_of(band), input.from_column(band * kMaxDepth),
+      multiply_block({current, next, depth_of(band), input.from_column(band * band_width),
                       output.from_column(panel * panel_width_)});
     }
   }

@@ -37,6 +37,7 @@ class Matrix {
   [[nodiscard]] std::byte* block(std::size_t band, std::size_t panel) const;
   void pack(std::span<const Tensor> parts, std::size_t panel);
   void product(Rows input, Rows output, bool add) const;
+  [[nodiscard]] Rows round_input(Rows input) const;
   void start_outputs(Panels panels, Rows output, bool add) const;
   void multiply_panels(Panels panels, Rows input, Rows output) const;
 

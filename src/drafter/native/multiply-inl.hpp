@@ -13,6 +13,8 @@
 
 #include <hwy/highway.h>
 
+#include <cstring>
+#include <limits>
 #include <utility>
 
 #include "drafter/native/kernels.hpp"
@@ -27,38 +29,86 @@ using Vector = hn::Vec<Floats>;
 inline constexpr std::size_t kLanes = hn::MaxLanes(Floats());
 inline constexpr std::size_t kPanelVectors = 3;
 inline constexpr std::size_t kPanelWidth = kPanelVectors * kLanes;
-/// A tile's sums, a panel of weights and one input must fit in the registers, of which there are 32 or 16.
-inline constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 8 : 4;
 static_assert(kRowPadding % kPanelWidth == 0 && kRowPadding % kDepthStep == 0);
+
+// The two formats. Each takes a step of two inputs in `kPasses` multiply-adds. `kMaxTileRows` is as many rows as leave
+// room in the registers, of which there are 32 or 16, for the tile's sums, a panel of weights and an input.
 
 struct Bf16Block {
   static constexpr std::size_t kScaleBytes = 0;
   static constexpr std::size_t kStepBytes = kDepthStep * kPanelWidth * 2;
+  static constexpr std::size_t kPasses = 2;
+  static constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 8 : 4;
+  using Operand = Vector;
 
-  static HWY_INLINE Vector weights(const std::byte* step, std::size_t input, std::size_t column) {
+  static HWY_INLINE Operand weights(const std::byte* step, std::size_t pass, std::size_t column) {
     const hn::RebindToUnsigned<Floats> words;
-    const auto pairs =
-        hn::LoadU(words, reinterpret_cast<const std::uint32_t*>(step) + input / 2 * kPanelWidth + column);
-    return hn::BitCast(Floats(),
-                       input % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(words, 0xFFFF0000U)));
+    const auto pairs = hn::LoadU(words, reinterpret_cast<const std::uint32_t*>(step) + column);
+    return hn::BitCast(Floats(), pass == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(words, 0xFFFF0000U)));
   }
-  static HWY_INLINE Vector scales(const std::byte* /*block*/, std::size_t /*column*/) {
-    return hn::Set(Floats(), 1.0F);
+  static HWY_INLINE Operand input(const float* row, std::size_t step, std::size_t pass) {
+    return hn::Set(Floats(), row[kDepthStep * step + pass]);
   }
+
+  struct Sum {
+    HWY_INLINE void clear() { value = hn::Zero(Floats()); }
+    HWY_INLINE void add(Operand weights, Operand input) { value = hn::MulAdd(weights, input, value); }
+    HWY_INLINE Vector plus(Vector before, const std::byte* /*block*/, std::size_t /*column*/,
+                           const float* /*row*/) const {
+      return value + before;
+    }
+
+    Vector value;
+  };
 };
 
+/// In integers, because x86 multiplies twice as many 16-bit numbers at a time as floats.
 struct Int8Block {
   static constexpr std::size_t kScaleBytes = kPanelWidth * sizeof(float);
   static constexpr std::size_t kStepBytes = kDepthStep * kPanelWidth;
+  /// NEON has two registers to a sum. AVX2 needs one more for the product.
+  static constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 ? 8 : HWY_TARGET == HWY_NEON ? 4 : 3;
+  static_assert(kMaxDepth * 128 * 32768 <= std::numeric_limits<std::int32_t>::max(), "a block's sum must not overflow");
+  using Words = hn::RebindToSigned<Floats>;
 
-  static HWY_INLINE Vector weights(const std::byte* step, std::size_t input, std::size_t column) {
-    const auto* bytes = reinterpret_cast<const std::int8_t*>(step) + input * kPanelWidth + column;
-    const auto narrow = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), bytes);
-    return hn::ConvertTo(Floats(), hn::PromoteTo(hn::RebindToSigned<Floats>(), narrow));
+#if HWY_TARGET == HWY_SCALAR
+  // A vector of one lane cannot hold a pair.
+  static constexpr std::size_t kPasses = 2;
+  using Halves = hn::Rebind<std::int16_t, Floats>;
+  using Broadcast = Halves;
+#else
+  static constexpr std::size_t kPasses = 1;
+  using Halves = hn::Repartition<std::int16_t, Floats>;
+  /// Only for their bits: AMD's cores broadcast a float without taking up an arithmetic unit.
+  using Broadcast = Floats;
+#endif
+  using Operand = hn::Vec<Halves>;
+
+  static HWY_INLINE Operand weights(const std::byte* step, std::size_t pass, std::size_t column) {
+    const auto* bytes = reinterpret_cast<const std::int8_t*>(step) + kDepthStep * column + pass;
+    return hn::PromoteTo(Halves(), hn::LoadU(hn::Rebind<std::int8_t, Halves>(), bytes));
   }
-  static HWY_INLINE Vector scales(const std::byte* block, std::size_t column) {
-    return hn::LoadU(Floats(), reinterpret_cast<const float*>(block) + column);
+  static HWY_INLINE Operand input(const float* row, std::size_t step, std::size_t pass) {
+    hn::TFromD<Broadcast> bits = 0;
+    std::memcpy(&bits, reinterpret_cast<const std::byte*>(row + step) + pass * sizeof bits, sizeof bits);
+    return hn::BitCast(Halves(), hn::Set(Broadcast(), bits));
   }
+
+  struct Sum {
+    HWY_INLINE void clear() { first = second = hn::Zero(Words()); }
+    HWY_INLINE void add(Operand weights, Operand input) {
+      first = hn::ReorderWidenMulAccumulate(Words(), weights, input, first, second);
+    }
+    HWY_INLINE Vector plus(Vector before, const std::byte* block, std::size_t column, const float* row) const {
+      const Floats d;
+      const Vector scales = hn::LoadU(d, reinterpret_cast<const float*>(block) + column);
+      const Vector sum = hn::ConvertTo(d, hn::RearrangeToOddPlusEven(first, second));
+      return hn::MulAdd(sum * scales, hn::Set(d, row[kRoundedScaleAt]), before);
+    }
+
+    hn::Vec<Words> first;
+    hn::Vec<Words> second;
+  };
 };
 
 /// A tile's share of fetching the next block, which is read at several places at once: a CPU keeps more requests to
@@ -87,47 +137,47 @@ struct Lookahead {
 
 template <typename Block, std::size_t kRows>
 #if HWY_COMPILER_GCC_ACTUAL
-// GCC's usual register allocator moves the sums around inside the loop, and on AVX2 spills them.
-__attribute__((optimize("ira-algorithm=priority")))
+// Left to itself, GCC moves the sums around inside the loop, keeps two copies of the integer ones, and spills them.
+__attribute__((optimize("ira-algorithm=priority", "no-tree-pre")))
 #endif
 HWY_NOINLINE void
 multiply_tile(const BlockProduct& product, std::size_t first_row, Lookahead<Block> ahead) {
-  const Floats d;
   const Rows input = product.input.slice(first_row, kRows);
-  const std::size_t depth = product.depth;
+  const std::size_t steps = product.depth / kDepthStep;
 
-  Vector sums[kRows][kPanelVectors];
+  typename Block::Sum sums[kRows][kPanelVectors];
   HWY_UNROLL(8)
   for (std::size_t row = 0; row < kRows; ++row) {
     HWY_UNROLL(3)
-    for (std::size_t v = 0; v < kPanelVectors; ++v) sums[row][v] = hn::Zero(d);
+    for (std::size_t v = 0; v < kPanelVectors; ++v) sums[row][v].clear();
   }
 
-  const std::byte* step = product.block + Block::kScaleBytes;
-  for (std::size_t k = 0; k < depth; k += kDepthStep, step += Block::kStepBytes) {
+  const std::byte* stored = product.block + Block::kScaleBytes;
+  for (std::size_t step = 0; step < steps; ++step, stored += Block::kStepBytes) {
     ahead.step();
     HWY_UNROLL(2)
-    for (std::size_t i = 0; i < kDepthStep; ++i) {
-      Vector weights[kPanelVectors];
+    for (std::size_t pass = 0; pass < Block::kPasses; ++pass) {
+      typename Block::Operand weights[kPanelVectors];
       HWY_UNROLL(3)
-      for (std::size_t v = 0; v < kPanelVectors; ++v) weights[v] = Block::weights(step, i, v * kLanes);
+      for (std::size_t v = 0; v < kPanelVectors; ++v) weights[v] = Block::weights(stored, pass, v * kLanes);
       HWY_UNROLL(8)
       for (std::size_t row = 0; row < kRows; ++row) {
-        const Vector value = hn::Set(d, input[row][k + i]);
+        const typename Block::Operand value = Block::input(input[row], step, pass);
         HWY_UNROLL(3)
-        for (std::size_t v = 0; v < kPanelVectors; ++v) sums[row][v] = hn::MulAdd(weights[v], value, sums[row][v]);
+        for (std::size_t v = 0; v < kPanelVectors; ++v) sums[row][v].add(weights[v], value);
       }
     }
   }
 
+  const Floats d;
+  const std::byte* block = product.block;
   const Rows output = product.output.slice(first_row, kRows);
-  HWY_UNROLL(3)
-  for (std::size_t v = 0; v < kPanelVectors; ++v) {
-    const Vector scales = Block::scales(product.block, v * kLanes);
-    HWY_UNROLL(8)
-    for (std::size_t row = 0; row < kRows; ++row) {
+  HWY_UNROLL(8)
+  for (std::size_t row = 0; row < kRows; ++row) {
+    HWY_UNROLL(3)
+    for (std::size_t v = 0; v < kPanelVectors; ++v) {
       float* to = output[row] + v * kLanes;
-      hn::StoreU(hn::MulAdd(sums[row][v], scales, hn::LoadU(d, to)), d, to);
+      hn::StoreU(sums[row][v].plus(hn::LoadU(d, to), block, v * kLanes, input[row]), d, to);
     }
   }
 }
@@ -140,9 +190,9 @@ constexpr auto tile_table(std::index_sequence<kIndex...> /*indices*/) {
 /// The first tile finds the block in the outer cache and leaves it in the inner one for the others.
 template <typename Block>
 void multiply_block(const BlockProduct& product) {
-  static constexpr auto kTiles = tile_table<Block>(std::make_index_sequence<kMaxTileRows>());
+  static constexpr auto kTiles = tile_table<Block>(std::make_index_sequence<Block::kMaxTileRows>());
   const std::size_t rows = product.input.count;
-  const std::size_t tiles = ceil_div(rows, kMaxTileRows);
+  const std::size_t tiles = ceil_div(rows, Block::kMaxTileRows);
   for (std::size_t tile = 0, row = 0; tile < tiles; ++tile) {
     const std::size_t tile_rows = ceil_div(rows - row, tiles - tile);
     kTiles[tile_rows - 1](product, row, {product, tile, tiles});

@@ -18,6 +18,7 @@ namespace native {
 namespace {
 
 constexpr unsigned kMaxThreads = 1024;
+constexpr int kWarmUpSteps = 3;
 constexpr std::chrono::milliseconds kDefaultDeadline{50};
 
 unsigned thread_count(unsigned asked) {
@@ -51,12 +52,19 @@ Spec describe(const Config& config, const SpecFlags& flags) {
   return flags.reconcile(spec);
 }
 
+RowBuffer rounding_scratch(const Config& config, const Geometry& geometry, WeightFormat format) {
+  const std::size_t widest =
+      std::max({config.row_width(), config.query_width(), config.intermediate, 2 * config.markov_rank + config.hidden});
+  return {format == WeightFormat::int8 ? max_step_rows(config, geometry) : 0, rounded_width(widest)};
+}
+
 class NativeDrafter final : public Drafter {
  public:
   NativeDrafter(const NativeOptions& options, Checkpoint& checkpoint)
       : spec_(describe(checkpoint.config(), options.flags)),
         format_(options.weights),
-        machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads))},
+        machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
+                 rounding_scratch(checkpoint.config(), spec_.geometry, format_)},
         weights_(load_weights(checkpoint, machine_, format_)),
         backbone_(checkpoint.config(), spec_.geometry, weights_.backbone, machine_),
         heads_(checkpoint.config(), spec_.geometry, weights_.heads, machine_),
@@ -67,52 +75,58 @@ class NativeDrafter final : public Drafter {
   [[nodiscard]] Spec spec() const override { return spec_; }
 
   void prepare(const Arena& /*arena*/) override {
-    time_round(1);
-    const Duration alone = time_round(1);
-    const std::uint32_t slots = spec_.geometry.max_slots;
-    const Duration full = slots == 1 ? alone : time_round(slots);
-    log::info("native drafter: {} weights, {}, {} threads; a step takes {} ms for one request and {} ms for {}",
-              format_name(), machine_.kernels.name, machine_.pool.size(), whole_ms(alone), whole_ms(full), slots);
-    if (full > kDefaultDeadline) {
+    warm_step_ = Duration::max();
+    for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse());
+    log::info("native drafter: {} weights, {}, {} threads; a step with every slot in use takes {} ms", format_name(),
+              machine_.kernels.name, machine_.pool.size(), whole_ms(warm_step_));
+    if (warm_step_ > kDefaultDeadline) {
       log::warn(
-          "a step takes up to {} ms, longer than clients' default {} ms deadline; raise the deadline, or try "
-          "--weights int8, more --threads or fewer --max-slots",
-          whole_ms(full), kDefaultDeadline.count());
+          "a warmed-up step with every slot in use takes {} ms, and clients give up after {} ms by default: raise "
+          "their deadline, lower --max-slots{} or give it more cores",
+          whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::bf16 ? ", use --weights int8" : "");
     }
   }
 
   void begin_session(std::uint32_t max_model_len, Mode /*mode*/) override { max_model_len_ = max_model_len; }
 
-  void step(const Batch& batch) override { heads_.draft(batch, backbone_.run(batch, max_model_len_ - 1)); }
+  void step(const Batch& batch) override {
+    heads_.draft(batch, backbone_.run(batch, max_model_len_ - 1));
+    const auto failed = batch.results.failed.first(batch.entries.size());
+    non_finite_entries_ += static_cast<std::uint64_t>(std::count(failed.begin(), failed.end(), 1));
+  }
 
   [[nodiscard]] std::string stats() override {
-    return fmt::format(R"({{"instruction_set": "{}", "threads": {}, "weights": "{}"}})", machine_.kernels.name,
-                       machine_.pool.size(), format_name());
+    return fmt::format(
+        R"({{"instruction_set": "{}", "threads": {}, "weights": "{}", "warm_step_ms": {}, "non_finite_entries": {}}})",
+        machine_.kernels.name, machine_.pool.size(), format_name(),
+        std::chrono::duration<double, std::milli>(warm_step_).count(), non_finite_entries_);
   }
 
  private:
   [[nodiscard]] std::string_view format_name() const { return format_ == WeightFormat::bf16 ? "bf16" : "int8"; }
 
-  /// A decode round on full windows, with a new row of zeros for each request that has room for one.
-  Duration time_round(std::uint32_t requests) {
+  /// Times the largest ordinary decode round: every slot drafts on a full window, after all its drafts were accepted.
+  Duration rehearse() {
     const Geometry& geometry = spec_.geometry;
+    const std::uint32_t requests = geometry.max_slots;
+    const std::uint32_t new_rows = std::min({1 + geometry.num_spec, geometry.window, geometry.max_rows / requests});
     const std::int64_t anchor_pos = geometry.window;
     std::vector<Entry> entries;
     for (std::uint32_t slot = 0; slot < requests; ++slot) {
       entries.push_back({.range = {0, anchor_pos},
-                         .first_pos = anchor_pos - 1,
+                         .first_pos = anchor_pos - new_rows,
                          .anchor_pos = anchor_pos,
                          .slot = slot,
-                         .row_count = slot < geometry.max_rows ? 1U : 0U,
+                         .row_count = new_rows,
                          .wanted = geometry.num_spec});
     }
-    const std::vector<std::byte> row(geometry.row_bytes());
+    const std::vector<std::byte> rows(new_rows * geometry.row_bytes());
     std::vector<std::int32_t> ids(std::size_t{requests} * geometry.num_spec);
     std::vector<float> confidences(ids.size());
     std::vector<std::uint8_t> failed(requests);
     Batch batch;
     batch.entries = entries;
-    batch.rows = row;
+    batch.rows = rows;
     batch.results.ids = ids;
     batch.results.confidences = confidences;
     batch.results.failed = failed;
@@ -129,6 +143,8 @@ class NativeDrafter final : public Drafter {
   Backbone backbone_;
   Heads heads_;
   std::int64_t max_model_len_;
+  Duration warm_step_{};
+  std::uint64_t non_finite_entries_ = 0;
 };
 
 }  // namespace

@@ -10,7 +10,8 @@
 
 namespace dspark {
 
-/// How the large matrices are held. Activations and sums are float32 with either.
+/// How the large matrices are held. With bf16 all arithmetic is float32. With int8 a product rounds its input to 16
+/// bits.
 enum class WeightFormat { bf16, int8 };
 
 struct NativeOptions {

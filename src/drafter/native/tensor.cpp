@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -61,6 +62,14 @@ std::vector<float> Tensor::to_floats() const {
   std::vector<float> values(bytes_.size() / kBf16Bytes);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = from_bf16(load<std::uint16_t>(bytes_, i * kBf16Bytes));
   return values;
+}
+
+Tensor Tensor::detached() const {
+  if (!file_) return *this;
+  std::vector<std::uint16_t> values(bytes_.size() / kBf16Bytes);
+  auto* next = reinterpret_cast<std::byte*>(values.data());
+  file_->stream(bytes_, [&](Bytes piece) { next = std::copy(piece.begin(), piece.end(), next); });
+  return {std::move(values), columns_};
 }
 
 void Tensor::release() const {

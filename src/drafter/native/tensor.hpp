@@ -29,6 +29,8 @@ class Tensor {
   [[nodiscard]] const std::byte* row(std::size_t index) const { return &bytes_[index * columns_ * kBf16Bytes]; }
   [[nodiscard]] std::vector<float> to_floats() const;
 
+  /// The same values in memory of the process's own, whatever becomes of the file.
+  [[nodiscard]] Tensor detached() const;
   /// Takes what has been read of it out of resident memory. It stays readable.
   void release() const;
 

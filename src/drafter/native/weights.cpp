@@ -15,7 +15,7 @@ class Loader {
 
   BackboneWeights backbone() {
     BackboneWeights weights = {
-        .embedding = checkpoint_.take("embed_tokens.weight", {config_.vocab_size, config_.hidden}),
+        .embedding = table("embed_tokens", config_.hidden),
         .context = linear({"fc"}, config_.hidden, config_.row_width()),
         .context_norm = norm("hidden_norm", config_.hidden),
         .layers = {},
@@ -31,7 +31,7 @@ class Loader {
     weights.final_norm = norm("norm", hidden);
     weights.vocabulary = linear({"lm_head"}, config_.vocab_size, hidden);
     if (config_.markov != MarkovKind::none) {
-      weights.markov_embedding = checkpoint_.take("markov_head.markov_w1.weight", {config_.vocab_size, rank});
+      weights.markov_embedding = table("markov_head.markov_w1", rank);
       weights.markov_output = linear({"markov_head.markov_w2"}, config_.vocab_size, rank);
     }
     if (config_.markov == MarkovKind::gated) {
@@ -68,6 +68,11 @@ class Loader {
 
   std::vector<float> norm(const std::string& name, std::size_t width) {
     return checkpoint_.take(name + ".weight", {width}).to_floats();
+  }
+
+  /// A row for each token. Left in the file, a step would wait for the disk, and die if the file were overwritten.
+  Tensor table(const std::string& name, std::size_t width) {
+    return checkpoint_.take(name + ".weight", {config_.vocab_size, width}).detached();
   }
 
   /// Projections of one input become one matrix. `outputs` counts those of each.

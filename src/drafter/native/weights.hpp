@@ -22,7 +22,6 @@ struct LayerWeights {
 };
 
 struct BackboneWeights {
-  /// A step looks up a few rows, so it stays in the file.
   Tensor embedding;
   Matrix context;
   std::vector<float> context_norm;

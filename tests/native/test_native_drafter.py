@@ -1,0 +1,200 @@
+"""`dsparkd serve --drafter dspark:DIR`, through the wire."""
+
+import json
+import math
+import os
+import platform
+import struct
+from functools import cache
+from pathlib import Path
+
+import pytest
+from support import checkpoint_edits as edits
+from support import model_cases as cases
+from support import wire
+from support.worker import Worker, run
+
+fixture_of = cache(cases.Fixture)
+VANILLA = fixture_of("vanilla")
+# Eight bits under a shared scale are coarser than bfloat16's eight: this is twice its tolerance.
+INT8 = cases.Tolerance(margin=0.7, confidence=0.06)
+SLOW_STEP_WARNING = "clients give up after 50 ms"
+
+
+def instruction_sets():
+    """Best first, by the kernel's account of the CPU rather than the program's."""
+    if platform.machine() == "aarch64":
+        return ["neon"]
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {"avx512": {"avx512f", "avx512vl", "avx512dq", "avx512bw"}, "avx2": {"avx2", "fma"}, "baseline": set()}
+    return [name for name, needed in needs.items() if needed <= flags]
+
+
+def serve(folder, geometry, *flags, threads=2):
+    return Worker("--drafter", f"dspark:{folder}", "--threads", threads, *flags, geometry=geometry)
+
+
+def refusal(folder, *flags):
+    result = run("serve", "--listen", "127.0.0.1:0", "--drafter", f"dspark:{folder}", *flags)
+    assert result.returncode == 1, result.stderr
+    error = json.loads(result.stdout)["error"]
+    assert error["kind"] == "config"
+    return error["message"]
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return VANILLA.copy_to(tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(("name", "window"), cases.SETUPS)
+def test_every_case_matches_the_reference(name, window, isa):
+    fixture = fixture_of(name)
+    with serve(fixture.folder, fixture.geometry(window), "--isa", isa) as worker, worker.session() as session:
+        assert session.stats()["instruction_set"] == isa
+        for check in cases.CHECKS:
+            check(session, fixture)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize("name", ["vanilla", "rnn"])
+def test_a_result_depends_on_neither_the_batch_nor_the_threads(name, weights, isa):
+    fixture = fixture_of(name)
+    chosen, flags = fixture.cases_within(40)[-4:], ("--isa", isa, "--weights", weights)
+    with serve(fixture.folder, fixture.geometry(40), *flags, threads=1) as worker, worker.session() as session:
+        alone = [cases.step(session, case.request(0))[0] for case in chosen]
+    with serve(fixture.folder, fixture.geometry(40), *flags, threads=3) as worker, worker.session() as session:
+        for count in range(1, len(chosen) + 1):
+            requests = [case.request(slot) for slot, case in enumerate(chosen[-count:])]
+            assert cases.step(session, *requests) == alone[-count:]
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("name", ["vanilla", "gated", "rnn", "dflash", "bias_plainconf"])
+def test_int8_stays_near_the_reference(name, isa):
+    fixture = fixture_of(name)
+    flags = ("--isa", isa, "--weights", "int8")
+    with serve(fixture.folder, fixture.geometry(40), *flags) as worker, worker.session() as session:
+        assert session.stats()["weights"] == "int8"
+        cases.check_alone(session, fixture, INT8)
+        cases.check_non_finite_rows(session, fixture, INT8)
+        assert session.stats()["non_finite_entries"] == 4
+
+
+def test_the_checkpoint_supplies_the_spec():
+    with Worker("--drafter", f"dspark:{VANILLA.folder}", geometry=None) as worker:
+        worker.geometry = VANILLA.geometry()
+        with worker.session() as session:
+            cases.check_alone(session, VANILLA)
+            stats = session.stats()
+    assert (stats["instruction_set"], stats["weights"]) == (instruction_sets()[0], "bf16")
+    assert stats["threads"] == len(os.sched_getaffinity(0))
+    assert (SLOW_STEP_WARNING in worker.log) == (stats["warm_step_ms"] > 50)
+
+
+def test_fewer_drafts_are_the_first_of_the_whole_block():
+    with serve(VANILLA.folder, VANILLA.geometry(32, num_spec=3)) as worker, worker.session() as session:
+        cases.check_alone(session, VANILLA)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--num-spec", 8), "block_size"),
+        (("--hidden", 64), "--hidden"),
+        (("--taps", "1,2"), "--taps"),
+        (("--vocab-size", 2000), "--vocab-size"),
+        (("--noise-token", 1), "--noise-token"),
+        (("--isa", "neon" if "baseline" in instruction_sets() else "avx2"), instruction_sets()[0]),
+        (("--device", "cuda"), "--device"),
+    ],
+)
+def test_a_flag_that_does_not_fit_is_refused(flags, named):
+    assert named in refusal(VANILLA.folder, *flags)
+
+
+def test_a_hub_id_is_refused():
+    assert "download the checkpoint" in refusal("deepseek-ai/dspark_qwen3_4b_block7")
+
+
+def with_header(change):
+    """`change` edits the header's entry for one tensor, given all the entries."""
+
+    def rewrite(content):
+        start = 8 + int.from_bytes(content[:8], "little")
+        header = json.loads(content[8:start])
+        header[edits.UP] |= change(header)
+        text = json.dumps(header).encode()
+        return struct.pack("<Q", len(text)) + text + content[start:]
+
+    return edits.rewrite(edits.WEIGHTS, rewrite)
+
+
+GATE = edits.UP.replace("up_proj", "gate_proj")
+LYING_HEADERS = {
+    "offsets beyond the file": (with_header(lambda _: {"data_offsets": [1 << 40, 1 << 41]}), "cut off"),
+    "offsets backwards": (with_header(lambda all_: {"data_offsets": all_[GATE]["data_offsets"][::-1]}), "data_offsets"),
+    "negative offsets": (with_header(lambda _: {"data_offsets": [-2, 0]}), "data_offsets"),
+    "another tensor's bytes": (with_header(lambda all_: all_[GATE]), "overlaps"),
+    "a shape larger than its bytes": (with_header(lambda _: {"shape": [4096, 4096]}), "does not fit"),
+    "a shape that wraps around": (
+        with_header(lambda all_: {"shape": [(1 << 63) + math.prod(all_[GATE]["shape"])]}),
+        "does not fit",
+    ),
+    "a header longer than the file": (edits.rewrite(edits.WEIGHTS, lambda old: b"\xff" * 8 + old[8:]), "header claims"),
+    "bytes after the tensors": (edits.rewrite(edits.WEIGHTS, lambda old: old + bytes(2)), "follow the last tensor"),
+}
+
+
+@pytest.mark.parametrize("name", edits.BROKEN | LYING_HEADERS)
+def test_a_broken_checkpoint_is_refused(name, copy):
+    edit, named = (edits.BROKEN | LYING_HEADERS)[name]
+    edit(copy)
+    assert named in refusal(copy)
+
+
+@pytest.mark.parametrize("name", edits.HARMLESS)
+def test_a_harmless_change_alters_only_the_identity(name, copy):
+    edits.HARMLESS[name](copy)
+    with Worker("--drafter", f"dspark:{copy}", "--window", 32, geometry=None) as worker:
+        worker.geometry = VANILLA.geometry(32, identity=cases.identity(copy))
+        with worker.session() as session:
+            cases.check_alone(session, VANILLA)
+        with wire.Session(worker.connect(), VANILLA.geometry(32), session_id=8) as session:
+            assert wire.frame_status(session.hello()) == wire.IDENTITY_MISMATCH
+
+
+def test_overwriting_the_checkpoint_leaves_a_running_worker_alone(copy):
+    with serve(copy, VANILLA.geometry(32)) as worker, worker.session() as session:
+        (copy / edits.WEIGHTS).write_bytes(b"")
+        cases.check_alone(session, VANILLA)
+
+
+@pytest.mark.release_only
+def test_a_large_checkpoint_shows_hashing_progress_and_warns_of_a_slow_step(copy):
+    """A vocabulary of zeros, in a sparse file of over 256 MiB."""
+    vocabulary = 750_000
+    tensors = cases.read_tensors(copy / edits.WEIGHTS)
+    grown = {name: tensors.pop(name) for name in list(tensors) if tensors[name].shape[0] == 1024}
+    header, end = {}, 0
+    for name, tensor in (tensors | grown).items():
+        shape = [vocabulary, tensor.shape[1]] if name in grown else tensor.shape
+        begin, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    with (copy / edits.WEIGHTS).open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text + b"".join(tensor.data for tensor in tensors.values()))
+        file.truncate(8 + len(text) + end)
+    edits.configure(vocab_size=vocabulary)(copy)
+
+    flags = ("--threads", 1, "--isa", instruction_sets()[-1], "--max-slots", 1, "--max-rows", 128)
+    with Worker("--drafter", f"dspark:{copy}", *flags, geometry=None) as worker:
+        worker.wait_for_log(r"hashing the checkpoint for its identity: \d+ %")
+        worker.geometry = VANILLA.geometry(
+            vocab_size=vocabulary, max_slots=1, max_rows=128, identity=cases.identity(copy)
+        )
+        with worker.session() as session:
+            warm_step_ms = session.stats()["warm_step_ms"]
+    assert (SLOW_STEP_WARNING in worker.log) == (warm_step_ms > 50)
