@@ -1,1 +1,2 @@
-dspark_program(native_floors SOURCES floors.cpp LINKS dspark_native)
+dspark_program(native_floors SOURCES floors.cpp multiply_adds.cpp LINKS dspark_native)
+target_include_directories(native_floors PRIVATE .)

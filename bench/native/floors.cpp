@@ -1,9 +1,10 @@
-// The floor for a step of the native drafter: fetch as many bytes as it does, with the same threads and the same kind
-// of pages, and compute nothing.
+// Two floors for a step of the native drafter, on the same threads: fetching its weights while computing nothing, and
+// doing its float32 multiply-adds while fetching nothing.
 //
-//   plain_read THREADS ONCE_BYTES MARKOV_BYTES POSITIONS
+//   native_floors THREADS ONCE_BYTES MARKOV_BYTES POSITIONS
 //
-// For each line on standard input, reads ONCE_BYTES once and MARKOV_BYTES once per position, and prints milliseconds.
+// Answers each line on standard input with the milliseconds that it took. `read` reads ONCE_BYTES once and MARKOV_BYTES
+// once per position; `multiply COUNT` does so many multiply-adds.
 #include <cstring>
 #include <iostream>
 #include <stdexcept>
@@ -13,6 +14,7 @@
 #include "base/clock.hpp"
 #include "drafter/native/buffer.hpp"
 #include "drafter/native/thread_pool.hpp"
+#include "multiply_adds.hpp"
 
 namespace dspark::native {
 namespace {
@@ -43,6 +45,13 @@ class Region {
   std::size_t lines_;
 };
 
+Duration time_multiply_adds(ThreadPool& pool, std::size_t count) {
+  const std::size_t tasks = 16 * pool.size();
+  const Time start = Clock::now();
+  pool.run(tasks, [&](std::size_t /*task*/, std::size_t /*thread*/) { multiply_adds(count / tasks, 1); });
+  return Clock::now() - start;
+}
+
 void serve(const std::vector<std::string>& arguments) {
   ThreadPool pool(static_cast<unsigned>(std::stoul(arguments[0])));
   const Region once(std::stoul(arguments[1]));
@@ -64,8 +73,11 @@ void serve(const std::vector<std::string>& arguments) {
       best_streams = streams;
     }
   }
-  for (std::string line; std::getline(std::cin, line);) {
-    std::cout << static_cast<double>(whole_us(time_read(best_streams))) / 1000 << std::endl;
+  for (std::string word; std::cin >> word;) {
+    std::size_t count = 0;
+    if (word != "read" && !(word == "multiply" && std::cin >> count)) throw std::invalid_argument("unknown: " + word);
+    const Duration taken = word == "read" ? time_read(best_streams) : time_multiply_adds(pool, count);
+    std::cout << static_cast<double>(whole_us(taken)) / 1000 << std::endl;
   }
 }
 
@@ -73,7 +85,7 @@ void serve(const std::vector<std::string>& arguments) {
 }  // namespace dspark::native
 
 int main(int argc, char** argv) try {
-  if (argc != 5) throw std::invalid_argument("usage: plain_read THREADS ONCE_BYTES MARKOV_BYTES POSITIONS");
+  if (argc != 5) throw std::invalid_argument("usage: native_floors THREADS ONCE_BYTES MARKOV_BYTES POSITIONS");
   dspark::native::serve({argv + 1, argv + argc});
   return 0;
 } catch (const std::exception& error) {
