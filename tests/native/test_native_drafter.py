@@ -78,9 +78,30 @@ def test_int8_stays_near_the_reference(name, isa):
     flags = ("--isa", isa, "--weights", "int8")
     with serve(fixture.folder, fixture.geometry(40), *flags) as worker, worker.session() as session:
         assert session.stats()["weights"] == "int8"
-        cases.check_alone(session, fixture, INT8)
-        cases.check_non_finite_rows(session, fixture, INT8)
-        assert session.stats()["non_finite_entries"] == 4
+        compared = 0
+        for case in fixture.cases_within(40):
+            (draft,) = cases.step(session, case.request(0))
+            for at, token in enumerate(case.ids):
+                if draft.ids[at] != token:
+                    # A close call may go the other way, and the drafts after it then follow another token.
+                    assert case.margins[at] < INT8.margin, case.name
+                    break
+                assert abs(draft.margin[at] - case.margins[at]) < INT8.margin, case.name
+                assert abs(draft.confidence[at] - case.confidences[at]) < INT8.confidence, case.name
+                compared += 1
+        assert compared >= 0.9 * sum(len(case.ids) for case in fixture.cases_within(40))
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_rounding_for_int8_hides_no_row_that_is_not_finite(isa):
+    entry, rows = VANILLA.cases[0].request(0)
+    flags = ("--isa", isa, "--weights", "int8")
+    with serve(VANILLA.folder, VANILLA.geometry(32), *flags) as worker, worker.session() as session:
+        (clean,) = cases.step(session, (entry, rows))
+        for value in (cases.BF16_NAN, cases.BF16_INFINITY):
+            spoiled, beside = cases.step(session, (entry, rows[:-2] + value), VANILLA.cases[0].request(1))
+            assert (spoiled.status, beside) == (wire.ENTRY_INTERNAL, clean)
+        assert session.stats()["non_finite_entries"] == 2
 
 
 def test_the_checkpoint_supplies_the_spec():
