@@ -1,4 +1,6 @@
 // Turns the command line into one subcommand's flags, and runs it.
+#include <fcntl.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <list>
@@ -59,7 +61,15 @@ class Subcommand {
   std::string config_path_;
 };
 
+/// Or a socket or the arena would take the number of a closed one, and the log would be written there.
+void open_standard_streams() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0) std::ignore = ::open("/dev/null", O_RDWR);
+  }
+}
+
 int run(int argc, char** argv) {
+  open_standard_streams();
   CLI::App app("Runs a language model's speculative-decoding drafter for an engine on another machine.", "dsparkd");
   app.set_version_flag("--version", "dsparkd " DSPARK_VERSION);
   app.require_subcommand(0, 1);

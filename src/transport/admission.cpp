@@ -55,7 +55,10 @@ void Admission::wait_for_events() {
   std::vector<pollfd> fds;
   const auto watch = [&](int fd) { fds.push_back({fd, POLLIN, 0}); };
   for (const Stranger& stranger : strangers_) watch(stranger.socket.fd());
-  for (const Connection* each : seated_) watch(each != nullptr && !each->hung_up() ? each->hangup_fd() : -1);
+  // Empty seats get no entry, because poll refuses more entries than the descriptor limit.
+  for (const Connection* each : seated_) {
+    if (each != nullptr) watch(each->hung_up() ? -1 : each->hangup_fd());
+  }
   for (const Socket& listener : setup_.listeners) watch(accepting ? listener.fd() : -1);
   watch(setup_.rdma != nullptr ? setup_.rdma->event_fd() : -1);
   watch(setup_.handover->wake_control.fd());
@@ -65,7 +68,7 @@ void Admission::wait_for_events() {
   auto next_is_ready = [fd = fds.begin()]() mutable { return (fd++)->revents != 0; };
   for (Stranger& stranger : strangers_) stranger.readable = next_is_ready();
   for (Connection* each : seated_) {
-    if (next_is_ready()) each->hang_up();
+    if (each != nullptr && next_is_ready()) each->hang_up();
   }
   for (const Socket& listener : setup_.listeners) {
     if (next_is_ready()) accept_from(listener);
