@@ -20,6 +20,7 @@ std::string read_text(const std::string& path) {
   if (text.size() > kMaxFileBytes) throw ConfigError(path + " is over 1 MiB, so it is no config file; check --config");
   if (text.find('\0') != std::string::npos) throw ConfigError(path + " is UTF-16 or not text; save it as UTF-8");
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  if (trimmed(text).empty()) throw ConfigError(path + " is empty; write the settings, or leave out --config");
   return text;
 }
 
@@ -78,6 +79,9 @@ void apply_line(std::string_view line, const Flags& flags, const std::set<const 
   const Flag& flag = find_flag(flags, trimmed(key));
   if (!seen.insert(&flag).second && flag.kind != Flag::Kind::repeatable) {
     throw ConfigError(fmt::format("{} is set twice; keep one", trimmed(key)));
+  }
+  if (is_comment_or_empty(trimmed(text))) {
+    throw ConfigError(fmt::format("{} has no value; give one, or remove the line", trimmed(key)));
   }
   const std::string value = parse_value(trimmed(text));
   try {

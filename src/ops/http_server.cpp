@@ -1,51 +1,96 @@
 #include "ops/http_server.hpp"
 
-#include <civetweb.h>
 #include <fmt/core.h>
 
+#include "base/text.hpp"
 #include "base/thread.hpp"
 #include "dspark/error.hpp"
-#include "transport/address.hpp"
 
 namespace dspark::ops {
 namespace {
 
-int answer(mg_connection* connection) {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const Page page =
-      (*static_cast<HttpServer::Pages*>(request.user_data))(request.local_uri != nullptr ? request.local_uri : "");
-  const std::string response = fmt::format(
-      "HTTP/1.1 {} {}\r\nContent-Type: text/plain; version=0.0.4\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{}",
-      page.status, mg_get_response_code_text(connection, page.status), page.text.size(),
-      std::string_view(request.request_method) == "HEAD" ? "" : page.text);
-  mg_write(connection, response.data(), response.size());
-  return page.status;
+using namespace std::chrono_literals;
+
+constexpr std::size_t kMaxVisitors = 32;
+/// Well under `kMaxVisitors`, so that a flood cannot push a newcomer out before it has been read a few times.
+constexpr int kAcceptsPerTurn = 4;
+constexpr std::size_t kMaxRequestBytes = 16 << 10;
+constexpr Duration kVisitLimit = 5s;
+
+transport::Socket listen_at(std::string_view host_port) {
+  int error = 0;
+  for (const transport::SocketAddress& address : transport::HostPort::parse(host_port).resolve()) {
+    if (auto listener = transport::listen_on(address)) return std::move(*listener);
+    error = errno;
+    // A name may also stand for an address of a family that this machine lacks.
+    if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) break;
+  }
+  throw ConfigError(fmt::format("cannot serve --metrics on {}: {}; choose a free port on an address of this machine",
+                                host_port, errno_text(error)));
+}
+
+bool has_ended(std::string_view request) {
+  return request.find("\n\r\n") != std::string_view::npos || request.find("\n\n") != std::string_view::npos;
 }
 
 }  // namespace
 
-void HttpServer::Stop::operator()(mg_context* context) const { mg_stop(context); }
+HttpServer::HttpServer(std::string_view host_port, Pages pages)
+    : pages_(std::move(pages)), listener_(listen_at(host_port)), thread_(start_thread("dspark-http", [this] {
+        for (wait_for_events(); !is_readable(stop_.fd()); wait_for_events()) {
+          accept_visitors();
+          visitors_.remove_if([this](Visitor& visitor) { return !advance(visitor); });
+        }
+      })) {}
 
-HttpServer::HttpServer(std::string_view host_port, Pages pages) : pages_(std::move(pages)) {
-  [[maybe_unused]] static const unsigned initialised = mg_init_library(0);
-  const std::string address = transport::HostPort::parse(host_port).resolve().front().text();
-  // The timeout keeps silent peers from holding the few threads for long.
-  std::array<const char*, 7> options = {"listening_ports",    address.c_str(), "num_threads", "4",
-                                        "request_timeout_ms", "1000"};
-  mg_callbacks callbacks{};
-  callbacks.begin_request = answer;
-  const SignalsBlocked for_the_new_threads;
-  context_.reset(mg_start(&callbacks, &pages_, options.data()));
-  if (!context_) {
-    throw ConfigError(
-        fmt::format("cannot serve --metrics on {}; choose a free port on an address of this machine", address));
+std::uint16_t HttpServer::port() const { return transport::SocketAddress::local_of(listener_.fd()).port(); }
+
+void HttpServer::wait_for_events() {
+  const bool accepting = Clock::now() >= accept_again_at_;
+  Time deadline = accepting ? kNever : accept_again_at_;
+  std::vector<pollfd> fds = {{stop_.fd(), POLLIN, 0}, {accepting ? listener_.fd() : -1, POLLIN, 0}};
+  for (const Visitor& visitor : visitors_) {
+    fds.push_back({visitor.socket.fd(), static_cast<short>(visitor.unsent.empty() ? POLLIN : POLLOUT), 0});
+    deadline = std::min(deadline, visitor.deadline);
+  }
+  poll_until(fds, deadline);
+}
+
+void HttpServer::accept_visitors() {
+  for (int i = 0; i < kAcceptsPerTurn; ++i) {
+    Fd fd(::accept4(listener_.fd(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!fd) {
+      // With no descriptor left, the listener stays readable.
+      if (errno != EAGAIN && errno != ECONNABORTED) accept_again_at_ = Clock::now() + 100ms;
+      return;
+    }
+    if (visitors_.size() == kMaxVisitors) visitors_.pop_front();
+    visitors_.push_back({transport::Socket(std::move(fd)), Clock::now() + kVisitLimit});
   }
 }
 
-std::uint16_t HttpServer::port() const {
-  mg_server_port listener{};
-  mg_get_server_ports(context_.get(), 1, &listener);
-  return static_cast<std::uint16_t>(listener.port);
+bool HttpServer::advance(Visitor& visitor) const {
+  if (Clock::now() >= visitor.deadline) return false;
+  if (visitor.unsent.empty()) {
+    std::array<char, 4096> piece{};
+    const auto bytes = visitor.socket.receive_some(std::as_writable_bytes(std::span(piece)));
+    if (!bytes) return false;
+    visitor.request.append(piece.data(), *bytes);
+    if (!has_ended(visitor.request)) return visitor.request.size() < kMaxRequestBytes;
+    visitor.unsent = respond_to(visitor.request);
+  }
+  const auto bytes = visitor.socket.send_some(std::as_bytes(std::span(visitor.unsent)));
+  return bytes && !visitor.unsent.erase(0, *bytes).empty();
+}
+
+std::string HttpServer::respond_to(std::string_view request) const {
+  const auto [method, rest] = split_once(request, ' ');
+  const Page page = method == "GET" || method == "HEAD" ? pages_(rest.substr(0, rest.find_first_of(" ?\r\n")))
+                                                        : Page{"405 Method Not Allowed", "use GET\n"};
+  return fmt::format(
+      "HTTP/1.1 {}\r\nAllow: GET, HEAD\r\nConnection: close\r\nContent-Length: {}\r\n"
+      "Content-Type: text/plain; version=0.0.4\r\n\r\n{}",
+      page.status, page.text.size(), method == "HEAD" ? "" : page.text);
 }
 
 }  // namespace dspark::ops

@@ -2,19 +2,23 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
+#include <list>
 #include <string>
+#include <thread>
 
-struct mg_context;
+#include "transport/tcp/socket.hpp"
 
 namespace dspark::ops {
 
 struct Page {
-  int status = 200;
+  std::string_view status = "200 OK";
   std::string text;
 };
 
-/// Serves plain-text pages by path, on threads of its own.
+/// Serves plain-text pages by path, one request to a connection, on a thread of its own.
+///
+/// A failed probe gets a worker killed, so no peer may hold up another, and the oldest makes way for a newcomer. A
+/// server with a pool of threads, such as the one that prometheus-cpp comes with, is stalled by a few silent peers.
 class HttpServer {
  public:
   using Pages = std::function<Page(std::string_view path)>;
@@ -23,17 +27,30 @@ class HttpServer {
   HttpServer(std::string_view host_port, Pages pages);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
-  ~HttpServer() = default;
+  ~HttpServer() { stop_.signal(); }
 
   [[nodiscard]] std::uint16_t port() const;
 
  private:
-  struct Stop {
-    void operator()(mg_context* context) const;
+  struct Visitor {
+    transport::Socket socket;
+    Time deadline;
+    std::string request;
+    std::string unsent;
   };
 
+  void wait_for_events();
+  void accept_visitors();
+  /// False once the visitor has had its answer or must go.
+  bool advance(Visitor& visitor) const;
+  [[nodiscard]] std::string respond_to(std::string_view request) const;
+
   Pages pages_;
-  std::unique_ptr<mg_context, Stop> context_;
+  transport::Socket listener_;
+  std::list<Visitor> visitors_;
+  Time accept_again_at_;
+  Event stop_;
+  std::jthread thread_;
 };
 
 }  // namespace dspark::ops

@@ -16,10 +16,11 @@ struct Server::Parts {
     if (transport == nullptr) transport = &network.emplace(options.network, worker::dspark_service(figures));
     if (options.on_drafter_dead) watchdog.emplace(figures, options.step_timeout, options.on_drafter_dead);
     worker.emplace(drafter, *transport, figures, options.name, options.cpu, std::move(options.faults));
+    if (!options.metrics.empty()) http.emplace(options.metrics, [this](std::string_view path) { return page(path); });
+    // Last, so that a worker that fails to start leaves the file of a running one alone.
     if (!options.status_file.empty()) {
       status_file.emplace(options.status_file, endpoints(), [this] { return worker->dispatcher().stats(); });
     }
-    if (!options.metrics.empty()) http.emplace(options.metrics, [this](std::string_view path) { return page(path); });
   }
 
   [[nodiscard]] std::vector<std::string> endpoints() const {
@@ -39,12 +40,12 @@ struct Server::Parts {
 
   [[nodiscard]] ops::Page page(std::string_view path) const {
     const auto verdict = [](const std::string& trouble) {
-      return trouble.empty() ? ops::Page{200, "ok\n"} : ops::Page{503, trouble + '\n'};
+      return trouble.empty() ? ops::Page{.text = "ok\n"} : ops::Page{"503 Service Unavailable", trouble + '\n'};
     };
-    if (path == "/metrics") return {200, ops::render_metrics(figures, find_unreadiness().empty())};
+    if (path == "/metrics") return {.text = ops::render_metrics(figures, find_unreadiness().empty())};
     if (path == "/healthz") return verdict(ops::find_drafter_death(figures, options.step_timeout));
     if (path == "/readyz") return verdict(find_unreadiness());
-    return {404, "there are /metrics, /healthz and /readyz\n"};
+    return {"404 Not Found", "there are /metrics, /healthz and /readyz\n"};
   }
 
   ServerOptions options;

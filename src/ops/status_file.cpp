@@ -10,24 +10,40 @@
 #include "dspark/error.hpp"
 
 namespace dspark::ops {
+namespace {
 
 using namespace std::chrono_literals;
 
-StatusFile::StatusFile(std::string path, std::vector<std::string> listeners, std::function<std::string()> stats)
-    : path_(std::move(path)), listeners_(std::move(listeners)), stats_(std::move(stats)) {
+/// Each HOST:PORT once and with no scheme, which is what monitors of PLI Labs' worker expect.
+std::vector<std::string> listeners_of(const std::vector<std::string>& endpoints) {
+  std::vector<std::string> listeners;
+  for (const std::string& endpoint : endpoints) {
+    std::string address = endpoint.substr(endpoint.rfind('/') + 1);
+    if (std::ranges::count(listeners, address) == 0) listeners.push_back(std::move(address));
+  }
+  return listeners;
+}
+
+}  // namespace
+
+StatusFile::StatusFile(std::string path, const std::vector<std::string>& endpoints, std::function<std::string()> stats)
+    : path_(std::move(path)), listeners_(listeners_of(endpoints)), stats_(std::move(stats)) {
   struct stat existing {};
   if (::stat(path_.c_str(), &existing) == 0 && !S_ISREG(existing.st_mode)) {
     throw ConfigError(fmt::format("--status-file {} is not a regular file; give the path of one", path_));
   }
-  if (const int error = write()) {
+  const int error = write();
+  if (error != 0 && error != ENOSPC && error != EDQUOT) {
     throw ConfigError(fmt::format("cannot write --status-file {}: {}; choose a folder that exists and is writable",
                                   path_, errno_text(error)));
   }
-  ticker_.emplace("dspark-status", 5s, [this] {
-    const int error = write();
-    if (std::exchange(last_error_, error) == error) return;
-    error != 0 ? log::warn("cannot update {}: {}", path_, errno_text(error)) : log::info("{} is updated again", path_);
-  });
+  log_change(error);
+  ticker_.emplace("dspark-status", 5s, [this] { log_change(write()); });
+}
+
+void StatusFile::log_change(int error) {
+  if (std::exchange(last_error_, error) == error) return;
+  error != 0 ? log::warn("cannot update {}: {}", path_, errno_text(error)) : log::info("{} is updated again", path_);
 }
 
 int StatusFile::write() const {

@@ -12,12 +12,14 @@ namespace dspark::ops {
 /// Keeps STATS, with the listeners, the process id and the time, in a file that is never seen half written.
 class StatusFile {
  public:
-  /// Throws ConfigError if the first write fails. A later failure leaves the last whole file in place.
-  StatusFile(std::string path, std::vector<std::string> listeners, std::function<std::string()> stats);
+  /// Throws ConfigError if the first write fails for any cause but a full disk, which must not keep a worker from
+  /// coming back. A failed write leaves the last whole file in place.
+  StatusFile(std::string path, const std::vector<std::string>& endpoints, std::function<std::string()> stats);
 
  private:
   /// 0 or an errno.
   [[nodiscard]] int write() const;
+  void log_change(int error);
 
   std::string path_;
   std::vector<std::string> listeners_;

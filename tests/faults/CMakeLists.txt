@@ -1,0 +1,1 @@
+dspark_program(without_io_uring SOURCES without_io_uring.cpp)

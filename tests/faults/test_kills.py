@@ -1,0 +1,80 @@
+"""`dsparkd hammer` against a worker that is killed at random, and against one that is left to age."""
+
+import json
+import random
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+from support import process, wire
+from support.streams import SOAK, TCP_IOS, soak_seconds
+from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker
+
+GEOMETRY = wire.Geometry() if SOAK else SMALL
+SECONDS = soak_seconds(1800) if SOAK else 2
+LONGEST_LIFE_S = 10 if SOAK else 0.3
+SLACK_KIB = 1024
+
+
+class Hammer:
+    def __init__(self, running):
+        self.running, self.report = running, None
+
+    def lasts(self, seconds):
+        with suppress(subprocess.TimeoutExpired):
+            self.running.wait(seconds)
+        return self.running.poll() is None
+
+
+@contextmanager
+def hammering(worker, scheme, *flags):
+    """Leaving it waits for the verdict, which must be clean."""
+    command = [DSPARKD, "hammer", worker.endpoint(scheme), *GEOMETRY.flags(), *flags, "--expect=hash", "--json"]
+    command += [f"--seconds={SECONDS}", f"--idle-seconds={1 if SOAK else 0.01}", f"--timeout-ms={1000 * PATIENCE_S}"]
+    with subprocess.Popen([*command, "--log-level=error"], stdout=subprocess.PIPE) as running:
+        hammer = Hammer(running)
+        try:
+            yield hammer
+            hammer.report = json.loads(running.communicate(timeout=PATIENCE_S)[0])
+        finally:
+            running.kill()
+    assert (hammer.report["verdict"], running.returncode) == ("clean", 0), hammer.report
+    assert hammer.report["drafts_hashed"] > 0
+
+
+def assert_flat(name, samples_kib):
+    """From when every buffer has been touched, which a short run never reaches, until just before the end."""
+    if SOAK:
+        settled = samples_kib[len(samples_kib) // 4 : -1]
+        print(f"{name}: {min(settled)} to {max(settled)} KiB resident in {len(settled)} samples")
+        assert max(settled) - min(settled) < SLACK_KIB
+
+
+def test_no_draft_is_wrong_whenever_the_worker_dies():
+    chance, kills, client_kib = random.Random(8), 0, []
+    worker = Worker(geometry=GEOMETRY)
+    try:
+        with hammering(worker, "o1tcp") as hammer:
+            worker.wait_for_log("began a greedy session")
+            ends_at = time.monotonic() + SECONDS - LONGEST_LIFE_S
+            while hammer.lasts(chance.uniform(0, LONGEST_LIFE_S)) and (kills == 0 or time.monotonic() < ends_at):
+                client_kib.append(process.resident_kib(hammer.running.pid))
+                assert worker.process.poll() is None, worker.log
+                worker.kill()
+                kills += 1
+                worker = Worker("--tcp-io", chance.choice(TCP_IOS), geometry=GEOMETRY, port=worker.port)
+    finally:
+        worker.kill()
+    print(f"{kills} kills: {hammer.report}")
+    assert kills > 0
+    assert_flat("the client", client_kib)
+
+
+def test_a_worker_that_is_left_alone_stays_right_and_the_same_size():
+    worker_kib = []
+    with Worker(geometry=GEOMETRY) as worker, hammering(worker, "tcp", "--sampled") as hammer:
+        while hammer.lasts(1):
+            worker_kib.append(process.resident_kib(worker.process.pid))
+    print(hammer.report)
+    assert hammer.report["outages"] == 0
+    assert_flat("the worker", worker_kib)

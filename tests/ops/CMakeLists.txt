@@ -1,0 +1,1 @@
+dspark_program(moody_worker SOURCES moody_worker.cpp LINKS dspark_ops)

@@ -1,0 +1,53 @@
+// A server on the public API whose drafter misbehaves as each step's anchor token says. It prints its ports, then
+// whatever the watchdog reports, and serves until its input ends.
+#include <atomic>
+#include <iostream>
+
+#include "dspark/server.hpp"
+
+namespace {
+
+enum Mood { kWell, kHang, kThrow, kSicken, kFailEntry };
+
+class MoodyDrafter final : public dspark::Drafter {
+ public:
+  [[nodiscard]] dspark::Spec spec() const override { return {}; }
+
+  void step(const dspark::Batch& batch) override {
+    mood_ = batch.entries[0].anchor_token;
+    if (mood_ == kHang) released_.wait(false);
+    if (mood_ == kThrow) throw std::runtime_error("as asked");
+    batch.results.failed[0] = mood_ == kSicken || mood_ == kFailEntry ? 1 : 0;
+  }
+  bool healthy() override { return mood_ != kSicken; }
+  std::string stats() override { return R"({"mood": )" + std::to_string(mood_) + "}"; }
+
+  void release() {
+    released_ = true;
+    released_.notify_all();
+  }
+
+ private:
+  int mood_ = kWell;
+  std::atomic<bool> released_{false};
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
+  if (argc != 3) {
+    std::cerr << "usage: moody_worker STEP_TIMEOUT_MS STATUS_FILE\n";
+    return 2;
+  }
+  MoodyDrafter drafter;
+  const dspark::Server server({.network = {.listen = {"127.0.0.1:0"}, .max_connections = 2, .spin = {}},
+                               .status_file = argv[2],
+                               .metrics = "127.0.0.1:0",
+                               .on_drafter_dead = [](const std::string& reason) { std::cout << reason << std::endl; },
+                               .step_timeout = std::chrono::milliseconds(std::stoi(argv[1]))},
+                              drafter);
+  std::cout << server.port() << ' ' << server.metrics_port() << std::endl;
+  std::cin.tie(nullptr);
+  std::cin.get();
+  drafter.release();
+}

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+from support import wire
+from support.worker import Worker, run
+
+PLAIN = "name = rack four\ntaps = 1,2\nnum-spec = 4\nno-rdma = true\n"
+AS_PEOPLE_SAVE_IT = {
+    "plain": PLAIN,
+    "notepad": "\ufeff" + PLAIN.replace("\n", "\r\n").rstrip(),
+    "carriage-returns": PLAIN.replace("\n", "\r"),
+    "comments": "# a = b\n\n; c\n" + PLAIN.replace("\n", " # why\n"),
+    "spaces": "\tname=rack four  \n  taps =\t1, 2\nnum-spec\u00a0=\u00a04\n",
+    "toml": 'name = "rack four" # "x"\ntaps = [1, 2,]\nnum_spec = 4\nno_rdma = false\n',
+    "shell": "NAME='rack four'\nTAPS=\"1,2\"\nNUM_SPEC=4\nNO_RDMA=Yes\n",
+    "flags": "--name=rack four\n--taps=1,2\n--num-spec=4\n",
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "dsparkd.conf"
+
+
+def settings(path, *flags):
+    with Worker("--config", path, "--hidden", 8, *flags, geometry=None) as worker:
+        with wire.Session(worker.connect(), wire.Geometry()) as engine:
+            name = engine.hello()[120:].rstrip(b"\0").decode()
+        geometry = worker.ready["spec"]["geometry"]
+        return name, geometry["taps"], geometry["num_spec"]
+
+
+@pytest.mark.parametrize("form", AS_PEOPLE_SAVE_IT)
+def test_every_form_gives_the_same_settings(path, form):
+    path.write_bytes(AS_PEOPLE_SAVE_IT[form].encode())
+    assert settings(path) == ("rack four", [1, 2], 4)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("a#1;2", "a#1;2"), ('"a # b"', "a # b"), ("a=b", "a=b"), ("Zoë's", "Zoë's"), ('""', "")]
+)
+def test_a_value_keeps_its_marks(path, written, meant):
+    path.write_bytes(f"name = {written}".encode())
+    assert settings(path)[0] == meant
+
+
+def test_the_command_line_wins(path):
+    path.write_text(PLAIN + "listen = nowhere\n")
+    assert settings(path, "--num-spec", 3) == ("rack four", [1, 2], 3)
+
+
+def test_a_repeatable_key_takes_lines_and_lists(path):
+    path.write_text('allow = 127.0.0.8\nallow = ["127.0.0.9", 127.0.0.1]\nallow = ::1\n')
+    assert settings(path)[0] == "dsparkd"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\nwindwo = 8", ":2: unknown key 'windwo'"),
+        (b"# a\r\n\r\nwindow = eight", ":3: window is 'eight': give a number"),
+        (b"spin-ms = 2,5", ":1: spin-ms is '2,5'"),
+        (b"window: 8", ":1: 'window: 8' has no ="),
+        (b"[serve]", ":1: '[serve]' has no ="),
+        (b"status-file = # later", ":1: status-file has no value"),
+        (b"window = 8\nWINDOW = 9", ":2: WINDOW is set twice"),
+        (b'name = "a', ":1: a quote is not closed"),
+        (b'name = "a" b', ":1: text follows the value"),
+        ("name = “a”".encode(), ":1: it has curly quotes"),
+        (b"taps = [1,\n2]", ":1: a list is not closed"),
+        (PLAIN.encode("utf-16"), " is UTF-16"),
+        (b"\xef\xbb\xbf\r\n", " is empty"),
+        pytest.param(b"#" * (2 << 20), " is over 1 MiB", id="huge"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(path, content, message):
+    path.write_bytes(content)
+    result = run("serve", "--listen", "127.0.0.1:0", "--config", path)
+    assert result.returncode == 1
+    assert f"{path}{message}" in json.loads(result.stdout)["error"]["message"]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("missing", "No such file"), (".", "Is a directory")])
+def test_a_file_that_cannot_be_read(tmp_path, name, cause):
+    result = run("serve", "--listen", "127.0.0.1:0", "--config", tmp_path / name)
+    assert result.returncode == 1
+    assert cause in result.stderr

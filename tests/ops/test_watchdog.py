@@ -1,0 +1,106 @@
+import json
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from support import wire
+from support.monitor import get, scrape
+from support.streams import framed
+from support.worker import BUILD, PATIENCE_S, Worker, eventually
+
+WELL, HANG, THROW, SICKEN, FAIL_ENTRY = range(5)
+OK = (200, "ok\n")
+
+
+@dataclass
+class Moody:
+    process: subprocess.Popen
+    engine: wire.Session
+    http_port: int
+    status_file: Path
+
+    def step(self, mood):
+        return self.engine.step([wire.Entry(0, 1, 0, 1, 1, anchor_token=mood)])[0].status
+
+    def assert_dead_of(self, cause):
+        reason = self.process.stdout.readline()
+        assert cause in reason
+        assert get(self.http_port, "/healthz") == (503, reason)
+        assert get(self.http_port, "/readyz")[0] == 503
+        assert scrape(self.http_port)["dsparkd_ready"] == 0
+
+
+@contextmanager
+def moody(folder, step_timeout_ms=1000 * PATIENCE_S):
+    """On the way out it checks that the watchdog said no more than the test has read."""
+    command = [BUILD / "moody_worker", str(step_timeout_ms), folder / "status"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        port, http_port = map(int, process.stdout.readline().split())
+        with wire.Session(wire.StubLink("127.0.0.1", port), wire.Geometry(identity="00" * 32)) as engine:
+            assert wire.frame_status(engine.hello()) == wire.OK
+            yield Moody(process, engine, http_port, folder / "status")
+        process.stdin.close()
+        assert process.stdout.read() == ""
+    assert process.returncode == 0
+
+
+def test_a_hang_is_reported_while_it_lasts_and_the_status_file_goes_on(tmp_path):
+    with moody(tmp_path, step_timeout_ms=1000) as worker:
+        worker.engine.link.sock.sendall(framed("tcp", worker.engine.step_message([wire.Entry(0, 1, 0, 1, 1, HANG)])))
+        worker.assert_dead_of("hung for longer than --step-timeout-ms 1000")
+        eventually(lambda: json.loads(worker.status_file.read_text())["steps"] == 1)
+
+
+def test_a_drafter_that_says_it_is_unhealthy_is_reported(tmp_path):
+    with moody(tmp_path) as worker:
+        assert worker.step(SICKEN) == wire.ENTRY_INTERNAL
+        worker.assert_dead_of("unhealthy")
+
+
+def test_it_takes_twenty_whole_failures_in_a_row(tmp_path):
+    with moody(tmp_path) as worker:
+        for mood in [THROW] * 19 + [WELL] + [THROW] * 19:
+            assert worker.step(mood) == (wire.OK if mood == WELL else wire.ENTRY_INTERNAL)
+        assert get(worker.http_port, "/healthz") == OK
+        worker.step(THROW)
+        # A success before the watchdog next looks does not hide them.
+        worker.step(WELL)
+        worker.assert_dead_of("failed 20 steps in a row")
+
+
+def test_a_drafter_that_fails_every_entry_is_alive_but_not_ready(tmp_path):
+    with moody(tmp_path) as worker:
+        for failures in range(1, 26):
+            worker.step(FAIL_ENTRY)
+            assert get(worker.http_port, "/readyz")[0] == (200 if failures < 3 else 503)
+        assert get(worker.http_port, "/healthz") == OK
+        assert scrape(worker.http_port)['dsparkd_failures_total{reason="failed_entries"}'] == 25
+        worker.step(WELL)
+        assert get(worker.http_port, "/readyz") == OK
+
+
+def test_it_is_ready_again_once_the_engine_has_left(tmp_path):
+    """An orchestrator sends no traffic to a worker that is not ready, so no step could ever clear it."""
+    with moody(tmp_path) as worker:
+        for _ in range(3):
+            worker.step(FAIL_ENTRY)
+        assert get(worker.http_port, "/readyz")[0] == 503
+        worker.engine.link.close()
+        eventually(lambda: get(worker.http_port, "/readyz") == OK)
+
+
+def test_the_program_ends_with_status_3():
+    geometry = wire.Geometry()
+    entries = [wire.Entry(slot, 1, 0, 128, 128) for slot in range(4)]
+    rollbacks = [wire.Entry(slot, 1, 0, 0, 128) for slot in range(4)]
+    with Worker("--step-timeout-ms", 2, geometry=geometry) as worker:
+        # Hashing four whole windows takes many times the limit, and the watchdog soon looks during one such step.
+        with pytest.raises(ConnectionError), wire.Session(worker.connect(), geometry) as engine:
+            engine.hello()
+            engine.step(entries, rows=bytes(512 * geometry.row_bytes))
+            for _ in range(2000):
+                engine.step(rollbacks)
+        assert worker.wait() == 3
+        assert "hung for longer than --step-timeout-ms 2" in worker.log

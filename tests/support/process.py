@@ -1,0 +1,28 @@
+"""What /proc says of a running process."""
+
+import os
+import re
+from pathlib import Path
+
+
+def descriptors(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def resident_kib(pid):
+    """0 for one that has just ended."""
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") // 1024
+
+
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def thread(pid, name):
+    """The thread's folder in /proc."""
+    return next(task for task in Path(f"/proc/{pid}/task").iterdir() if (task / "comm").read_text() == name + "\n")
+
+
+def status_field(folder, name):
+    return int(re.search(rf"^{name}:\s*(\d+)", Path(folder, "status").read_text(), re.MULTILINE)[1])
