@@ -1,17 +1,13 @@
 // Whatever a file claims, the parser refuses it or lists tensors that cover its data exactly once.
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
 #include <vector>
 
 #include "drafter/native/safetensors.hpp"
 #include "dspark/error.hpp"
+#include "fuzz.hpp"
 
 namespace {
-
-void require(bool holds) {
-  if (!holds) std::abort();
-}
 
 /// The number in a type's name, such as BF16 or F8_E4M3, is its width.
 double element_bytes(const std::string& dtype) {
@@ -20,21 +16,21 @@ double element_bytes(const std::string& dtype) {
 
 void check(dspark::Bytes file, const dspark::native::TensorTable& tensors) {
   const std::uint64_t data_offset = 8 + dspark::load<std::uint64_t>(file);
-  require(data_offset >= 8 && data_offset <= file.size());
+  REQUIRE(data_offset >= 8 && data_offset <= file.size());
   const dspark::Bytes data = file.subspan(data_offset);
   std::vector<int> owners(data.size());
   for (const auto& [name, tensor] : tensors) {
-    require(tensor.bytes.data() >= data.data() && tensor.bytes.size() <= data.size());
+    REQUIRE(tensor.bytes.data() >= data.data() && tensor.bytes.size() <= data.size());
     const auto offset = static_cast<std::size_t>(tensor.bytes.data() - data.data());
-    require(offset <= data.size() - tensor.bytes.size());
+    REQUIRE(offset <= data.size() - tensor.bytes.size());
     for (std::size_t i = 0; i < tensor.bytes.size(); ++i) ++owners[offset + i];
 
     // In floating point, where a product that the parser let wrap would show.
     double bytes = element_bytes(tensor.dtype);
     for (const std::uint64_t extent : tensor.shape) bytes *= static_cast<double>(extent);
-    require(bytes == static_cast<double>(tensor.bytes.size()));
+    REQUIRE(bytes == static_cast<double>(tensor.bytes.size()));
   }
-  require(std::all_of(owners.begin(), owners.end(), [](int count) { return count == 1; }));
+  REQUIRE(std::all_of(owners.begin(), owners.end(), [](int count) { return count == 1; }));
 }
 
 }  // namespace
@@ -44,7 +40,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   try {
     check(file, dspark::native::parse_safetensors(file));
   } catch (const dspark::ConfigError& refusal) {
-    require(*refusal.what() != '\0');
+    REQUIRE(*refusal.what() != '\0');
   }
   return 0;
 }
