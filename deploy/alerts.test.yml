@@ -1,0 +1,40 @@
+# Each instance but "well" has one trouble, and must raise that alert alone.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="dsparkd", instance="well"}', values: 1x40}
+      - {series: 'dsparkd_ready{instance="well"}', values: 1x40}
+      - {series: 'dsparkd_failures_total{instance="well", reason="config_mismatch"}', values: 1x40}
+      - {series: 'dsparkd_failures_total{instance="well", reason="bad_entries"}', values: 0+1x40}
+      - {series: 'dsparkd_step_frames_total{instance="well"}', values: 0+1000x40}
+      - {series: 'dsparkd_step_seconds_bucket{instance="well", le="0.032768"}', values: 0+1000x40}
+      - {series: 'dsparkd_step_seconds_bucket{instance="well", le="+Inf"}', values: 0+1000x40}
+      - {series: 'dsparkd_accepted_drafts_total{instance="well"}', values: 0+1600x40}
+      - {series: 'dsparkd_verified_rounds_total{instance="well"}', values: 0+1000x40}
+      - {series: 'dsparkd_engine_connected{instance="well", transport="o1rdma"}', values: 1x40}
+      - {series: 'dsparkd_engine_connected{instance="well", transport="tcp"}', values: 0x40}
+
+      - {series: 'up{job="dsparkd", instance="down"}', values: 0x40}
+      - {series: 'dsparkd_ready{instance="unready"}', values: 0x40}
+      - {series: 'dsparkd_failures_total{instance="refusing", reason="identity_mismatch"}', values: 1x40}
+      - {series: 'dsparkd_engine_connected{instance="refusing", transport="o1rdma"}', values: 0x40}
+      - {series: 'dsparkd_failures_total{instance="failing", reason="failed_entries"}', values: 0+20x40}
+      - {series: 'dsparkd_step_frames_total{instance="failing"}', values: 0+1000x40}
+      - {series: 'dsparkd_step_seconds_bucket{instance="slow", le="0.032768"}', values: 0+950x40}
+      - {series: 'dsparkd_step_seconds_bucket{instance="slow", le="0.065536"}', values: 0+1000x40}
+      - {series: 'dsparkd_step_seconds_bucket{instance="slow", le="+Inf"}', values: 0+1000x40}
+      - {series: 'dsparkd_accepted_drafts_total{instance="rejected"}', values: 0+10x40}
+      - {series: 'dsparkd_verified_rounds_total{instance="rejected"}', values: 0+1000x40}
+      - {series: 'dsparkd_engine_connected{instance="tcp", transport="o1tcp"}', values: 1x40}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="DsparkdDown", instance="down"}', value: 1}
+          - {labels: '{alertname="DsparkdNotReady", instance="unready"}', value: 1}
+          - {labels: '{alertname="DsparkdRefusedItsEngine", instance="refusing"}', value: 1}
+          - {labels: '{alertname="DsparkdFailingSteps", instance="failing"}', value: 1}
+          - {labels: '{alertname="DsparkdNearTheDeadline", instance="slow"}', value: 1}
+          - {labels: '{alertname="DsparkdDraftsAreRejected", instance="rejected"}', value: 1}
+          - {labels: '{alertname="DsparkdEngineOnTcp", instance="tcp"}', value: 1}

@@ -1,0 +1,56 @@
+# Prometheus rules for a scrape job named dsparkd. `promtool test rules deploy/alerts.test.yml` tests them.
+groups:
+  - name: dsparkd
+    rules:
+      - alert: DsparkdDown
+        expr: up{job="dsparkd"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The worker does not answer, so its engine decodes without drafts.
+
+      - alert: DsparkdNotReady
+        expr: dsparkd_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The worker runs but cannot draft. /readyz says why.
+
+      - alert: DsparkdRefusedItsEngine
+        expr: >-
+          sum without (reason) (dsparkd_failures_total{reason=~"identity_mismatch|config_mismatch"}) > 0
+          and sum without (transport) (dsparkd_engine_connected) == 0
+        labels: {severity: critical}
+        annotations:
+          summary: A HELLO was refused, and that engine does not try again. The worker's log names the field.
+
+      - alert: DsparkdFailingSteps
+        expr: >-
+          sum without (reason) (rate(dsparkd_failures_total{reason!~"no_session|malformed_frames"}[5m]))
+          > 0.01 * rate(dsparkd_step_frames_total[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: There is more than one failure in a hundred steps.
+
+      - alert: DsparkdNearTheDeadline
+        expr: histogram_quantile(0.99, rate(dsparkd_step_seconds_bucket[5m])) > 0.033
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One step in a hundred takes over 33 ms, of the 50 ms that an engine waits by default.
+
+      - alert: DsparkdDraftsAreRejected
+        expr: rate(dsparkd_accepted_drafts_total[15m]) < 0.5 * rate(dsparkd_verified_rounds_total[15m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Under one draft is accepted in two rounds. The drafter may not be the target's.
+
+      # Remove this one where TCP is intended.
+      - alert: DsparkdEngineOnTcp
+        expr: sum without (transport) (dsparkd_engine_connected{transport=~"tcp|o1tcp"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The engine is connected over TCP and not RDMA.
