@@ -1,4 +1,4 @@
-"""How many rounds miss an engine's deadline while every core has other work. It is timed, so only scripts/soak runs it."""
+"""How many rounds miss an engine's deadline while every core is busy. It is timed, so only scripts/soak runs it."""
 
 import json
 import os

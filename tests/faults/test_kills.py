@@ -3,15 +3,14 @@
 import json
 import random
 import subprocess
-import time
 from contextlib import contextmanager, suppress
 
 from support import process, wire
 from support.streams import SOAK, TCP_IOS, soak_seconds
-from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker
+from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker, eventually
 
 GEOMETRY = wire.Geometry() if SOAK else SMALL
-SECONDS = soak_seconds(1800) if SOAK else 2
+SECONDS = soak_seconds(1800) if SOAK else 3
 LONGEST_LIFE_S = 10 if SOAK else 0.3
 SLACK_KIB = 1024
 
@@ -24,6 +23,11 @@ class Hammer:
         with suppress(subprocess.TimeoutExpired):
             self.running.wait(seconds)
         return self.running.poll() is None
+
+    def outlasts_a_life_of(self, worker, seconds):
+        """A life counts from the HELLO, or the client's backoff would leave no traffic to kill the worker in."""
+        eventually(lambda: "began a greedy session" in worker.log or self.running.poll() is not None)
+        return self.lasts(seconds)
 
 
 @contextmanager
@@ -55,9 +59,7 @@ def test_no_draft_is_wrong_whenever_the_worker_dies():
     worker = Worker(geometry=GEOMETRY)
     try:
         with hammering(worker, "o1tcp") as hammer:
-            worker.wait_for_log("began a greedy session")
-            ends_at = time.monotonic() + SECONDS - LONGEST_LIFE_S
-            while hammer.lasts(chance.uniform(0, LONGEST_LIFE_S)) and (kills == 0 or time.monotonic() < ends_at):
+            while hammer.outlasts_a_life_of(worker, chance.uniform(0, LONGEST_LIFE_S)):
                 client_kib.append(process.resident_kib(hammer.running.pid))
                 assert worker.process.poll() is None, worker.log
                 worker.kill()
@@ -66,7 +68,7 @@ def test_no_draft_is_wrong_whenever_the_worker_dies():
     finally:
         worker.kill()
     print(f"{kills} kills: {hammer.report}")
-    assert kills > 0
+    assert hammer.report["outages"] > 0
     assert_flat("the client", client_kib)
 
 
