@@ -49,7 +49,7 @@ json spec_object(const Spec& spec) {
           {"offers_sampling", spec.offers_sampling}};
 }
 
-Spec parse_spec(const json& object) {
+Spec spec_of(const json& object) {
   const json& shape = object.at("geometry");
   const auto number = [&](const char* key) { return whole<std::uint32_t>(shape.at(key)); };
   Geometry geometry{number("hidden"),     {},
@@ -73,7 +73,7 @@ Spec parse_spec(const json& object) {
 Report parse_report(std::string_view line) try {
   const json object = json::parse(line);
   Report report{named<Report::Event>(kEventNames, object, "event"), whole<std::uint64_t>(object.at("generation"))};
-  if (report.event == Report::Event::ready) report.spec = parse_spec(object.at("spec"));
+  if (report.event == Report::Event::ready) report.spec = spec_of(object.at("spec"));
   if (report.event == Report::Event::error) {
     report.kind = named<Report::Kind>(kKindNames, object, "kind");
     report.message = object.at("message").get<std::string>();
@@ -110,5 +110,7 @@ std::string attach_line(std::uint64_t generation) {
 }
 
 std::string to_json(const Spec& spec) { return spec_object(spec).dump(); }
+
+Spec parse_spec(std::string_view text) { return spec_of(json::parse(text)); }
 
 }  // namespace dspark::child

@@ -34,5 +34,7 @@ std::string attach_line(std::uint64_t generation);
 
 /// A JSON object, as the child's `ready` and the worker's own ready line have it.
 std::string to_json(const Spec& spec);
+/// The reverse. Throws ConfigError if the geometry is not valid.
+Spec parse_spec(std::string_view text);
 
 }  // namespace dspark::child

@@ -1,0 +1,50 @@
+// What the parts of `dsparkd._core` share. The module is private: the package's Python code is its only caller.
+#pragma once
+
+#include <fmt/core.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <chrono>
+#include <limits>
+#include <span>
+
+#include "dspark/error.hpp"
+
+namespace dspark::python {
+
+namespace nb = nanobind;
+
+void bind_client(nb::module_& module);
+void bind_drafter(nb::module_& module);
+void bind_server(nb::module_& module);
+
+template <typename T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+template <typename T>
+std::span<T> span_of(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+/// Unlike nanobind's own conversion, it names the value that does not fit.
+template <typename T, typename Error = UsageError>
+T whole(nb::handle value, std::string_view name) {
+  if (T result{}; nb::try_cast(value, result)) return result;
+  throw Error(fmt::format("{} is {}; give a whole number from {} to {}", name, nb::repr(value).c_str(),
+                          std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+}
+
+/// A span of time that Python gives in milliseconds.
+template <typename Unit>
+Unit from_ms(nb::handle value, std::string_view name) {
+  constexpr double kDayMs = 86'400'000;
+  if (double ms = 0; nb::try_cast(value, ms) && ms >= 0 && ms <= kDayMs) {
+    return std::chrono::ceil<Unit>(std::chrono::duration<double, std::milli>(ms));
+  }
+  throw ConfigError(fmt::format("{} is {}; give a number from 0 to {}", name, nb::repr(value).c_str(), kDayMs));
+}
+
+}  // namespace dspark::python

@@ -1,0 +1,164 @@
+#include "dspark/client.hpp"
+
+#include <nanobind/stl/optional.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "drafter/child/lines.hpp"
+#include "python/binding/binding.hpp"
+
+namespace dspark::python {
+namespace {
+
+using std::chrono::microseconds;
+
+ClientOptions client_options(const nb::kwargs& given) {
+  const auto time = [&](const char* name) { return from_ms<microseconds>(given[name], name); };
+  return {.endpoint = nb::str(given["endpoint"]).c_str(),
+          .spec = child::parse_spec(nb::cast<std::string>(given["spec_json"])),
+          .mode = nb::bool_(given["sampled"]) ? Mode::sampled : Mode::greedy,
+          .want_margins = static_cast<bool>(nb::bool_(given["want_margins"])),
+          .name = nb::str(given["name"]).c_str(),
+          .deadline = time("deadline_ms"),
+          .bulk_deadline = time("bulk_deadline_ms"),
+          .connect_timeout = time("connect_timeout_ms"),
+          .spin = time("spin_ms")};
+}
+
+std::vector<Ask> asks_of(const nb::iterable& given) {
+  std::vector<Ask> asks;
+  for (const nb::handle ask : given) {
+    const nb::object anchor = ask.attr("anchor_token");
+    asks.push_back({whole<std::uint32_t>(ask.attr("slot"), "slot"),
+                    anchor.is_none() ? std::nullopt : std::optional(whole<std::int32_t>(anchor, "anchor_token")),
+                    whole<std::uint8_t>(ask.attr("wanted"), "wanted"),
+                    whole<std::uint8_t>(ask.attr("verified"), "verified"),
+                    static_cast<bool>(nb::bool_(ask.attr("sample"))), whole<std::int64_t>(ask.attr("seed"), "seed")});
+  }
+  return asks;
+}
+
+/// Copies, since the client's own arrays last only until the next round.
+nb::object to_python(const Round* round) {
+  if (round == nullptr) return nb::none();
+  const auto copy = [](auto values) { return nb::bytearray(values.data(), values.size_bytes()); };
+  nb::list all;
+  for (const Drafts& drafts : round->drafts) {
+    all.append(nb::make_tuple(to_string(drafts.outcome), copy(drafts.ids), copy(drafts.confidences),
+                              copy(drafts.margins), copy(drafts.support), copy(drafts.q), drafts.window_rows,
+                              round->worker_us));
+  }
+  return all;
+}
+
+class PythonClient {
+ public:
+  /// The sole use of the client, which the GIL cannot guard because waiting gives it up.
+  class Turn {
+   public:
+    explicit Turn(PythonClient& owner) : owner_(&owner), lock_(owner.mutex_, std::try_to_lock) {
+      if (!lock_) throw UsageError("another thread is using this client; use it from one thread at a time");
+    }
+
+    Client* operator->() const {
+      if (!owner_->client_) throw UsageError("the client is closed");
+      return owner_->client_.get();
+    }
+
+   private:
+    PythonClient* owner_;
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  explicit PythonClient(const nb::kwargs& given) {
+    const ClientOptions options = client_options(given);
+    const nb::gil_scoped_release released;
+    client_ = std::make_unique<Client>(options);
+  }
+
+  void close() {
+    const Turn turn(*this);
+    const nb::gil_scoped_release released;
+    client_.reset();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unique_ptr<Client> client_;
+};
+
+using Turn = PythonClient::Turn;
+
+template <typename Call>
+auto without_gil(Call call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
+
+std::uint32_t slot_of(nb::handle slot) { return whole<std::uint32_t>(slot, "slot"); }
+
+nb::tuple wait_ready(PythonClient& self, nb::handle timeout_ms) {
+  const auto timeout = from_ms<microseconds>(timeout_ms, "the timeout");
+  const ClientStatus status = without_gil([&] { return Turn(self)->wait_ready(timeout); });
+  return nb::make_tuple(status.connected, status.disabled, status.detail);
+}
+
+void set_deadlines(PythonClient& self, nb::handle deadline_ms, nb::handle bulk_deadline_ms) {
+  Turn(self)->set_deadlines(from_ms<microseconds>(deadline_ms, "deadline_ms"),
+                            from_ms<microseconds>(bulk_deadline_ms, "bulk_deadline_ms"));
+}
+
+void append(PythonClient& self, nb::handle slot, nb::handle first_pos, const Array<const std::uint8_t>& rows) {
+  const Turn client(self);
+  const auto room = client->append(slot_of(slot), whole<std::int64_t>(first_pos, "first_pos"),
+                                   static_cast<std::uint32_t>(rows.shape(0)));
+  std::memcpy(room.data(), rows.data(), std::min(room.size(), rows.size()));
+}
+
+nb::tuple resume(PythonClient& self, nb::handle slot, nb::handle anchor_pos) {
+  const Resumption resumption = Turn(self)->resume(slot_of(slot), whole<std::int64_t>(anchor_pos, "anchor_pos"));
+  return nb::make_tuple(resumption.anchored, resumption.prefill_from);
+}
+
+nb::object draft(PythonClient& self, const nb::iterable& given) {
+  const std::vector<Ask> asks = asks_of(given);
+  const Turn client(self);
+  return to_python(without_gil([&] { return &client->draft(asks); }));
+}
+
+void submit(PythonClient& self, const nb::iterable& given) {
+  const std::vector<Ask> asks = asks_of(given);
+  without_gil([&] { Turn(self)->submit(asks); });
+}
+
+nb::object poll(PythonClient& self) {
+  const Turn client(self);
+  return to_python(client->poll());
+}
+
+nb::object wait(PythonClient& self) {
+  const Turn client(self);
+  return to_python(without_gil([&] { return &client->wait(); }));
+}
+
+}  // namespace
+
+void bind_client(nb::module_& module) {
+  nb::class_<PythonClient>(module, "Client")
+      .def(nb::init<const nb::kwargs&>())
+      .def("close", &PythonClient::close)
+      .def("wait_ready", wait_ready)
+      .def("set_deadlines", set_deadlines)
+      .def("admit", [](PythonClient& self, nb::handle slot) { Turn(self)->admit(slot_of(slot)); })
+      .def("release", [](PythonClient& self, nb::handle slot) { Turn(self)->release(slot_of(slot)); })
+      .def("append", append)
+      .def("resume", resume)
+      .def("draft", draft)
+      .def("submit", submit)
+      .def("poll", poll)
+      .def("wait", wait)
+      .def("worker_stats", [](PythonClient& self) { return without_gil([&] { return Turn(self)->worker_stats(); }); });
+}
+
+}  // namespace dspark::python

@@ -1,0 +1,46 @@
+"""Serve a speculative-decoding drafter written in Python, or call one from an engine."""
+
+from typing import TYPE_CHECKING, Any
+
+from dsparkd._core import ConfigError, Entry, UsageError, sample, set_log_level
+from dsparkd.backend import BackendDrafter
+from dsparkd.client import Ask, Client, ClientStatus, Drafts, Resumption
+from dsparkd.drafter import Batch, Drafter
+from dsparkd.function import FunctionDrafter
+from dsparkd.spec import Geometry, Spec
+from dsparkd.worker import SeenEntry, Worker, serve
+
+if TYPE_CHECKING:
+    from dsparkd.engine import generate as generate
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`generate` needs PyTorch, which nothing else here does. That is also why `__all__` leaves it out."""
+        if name != "generate":
+            raise AttributeError(f"module 'dsparkd' has no attribute {name!r}")
+        from dsparkd.engine import generate
+
+        return generate
+
+
+__all__ = [
+    "Ask",
+    "BackendDrafter",
+    "Batch",
+    "Client",
+    "ClientStatus",
+    "ConfigError",
+    "Drafter",
+    "Drafts",
+    "Entry",
+    "FunctionDrafter",
+    "Geometry",
+    "Resumption",
+    "SeenEntry",
+    "Spec",
+    "UsageError",
+    "Worker",
+    "sample",
+    "serve",
+    "set_log_level",
+]

@@ -1,0 +1,77 @@
+"""A drafter as the C++ worker calls it, in this process or as a child."""
+
+from __future__ import annotations
+
+import json
+import traceback
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsparkd._core import ConfigError, Entry
+from dsparkd.drafter import Batch, Drafter
+from dsparkd.spec import SUPPORT_SIZE, Spec
+
+
+class Results(NamedTuple):
+    ids: NDArray[np.int32]
+    confidences: NDArray[np.float32]
+    margins: NDArray[np.float32]
+    support: NDArray[np.int32]
+    q: NDArray[np.float32]
+    failed: NDArray[np.uint8]
+
+
+class Hosted:
+    def __init__(self, drafter: Drafter) -> None:
+        if not isinstance(drafter, Drafter):
+            raise ConfigError(
+                f"a {type(drafter).__name__} is not a drafter; subclass dsparkd.Drafter, "
+                "or wrap it in dsparkd.FunctionDrafter or dsparkd.BackendDrafter"
+            )
+        if not isinstance(getattr(drafter, "spec", None), Spec):
+            raise ConfigError(f"the {type(drafter).__name__} has no spec; set its `spec` attribute to a dsparkd.Spec")
+        self.drafter = drafter
+        self.spec_json = json.dumps(drafter.spec.to_json())
+        self._geometry = drafter.spec.geometry
+        self._row_bytes = self._geometry.row_bytes
+
+    def make_results(self) -> None:
+        """The worker zeroes these before each step, and copies them out after it."""
+        slots = self._geometry.max_slots
+        drafts = (slots, self._geometry.num_spec)
+        self.results = Results(
+            ids=np.zeros(drafts, np.int32),
+            confidences=np.zeros(drafts, np.float32),
+            margins=np.zeros(drafts, np.float32),
+            support=np.zeros((*drafts, SUPPORT_SIZE), np.int32),
+            q=np.zeros((*drafts, SUPPORT_SIZE), np.float32),
+            failed=np.zeros(slots, np.uint8),
+        )
+        self._results_for = [tuple(array[:count] for array in self.results) for count in range(slots + 1)]
+
+    def prepare(self, arena: NDArray[np.uint8]) -> None:
+        self._arena = arena
+        self.drafter.prepare(arena)
+
+    def step(self, step_id: int, want_margins: bool, entries: list[Entry], rows_offset: int, rows_bytes: int) -> None:
+        rows = self._arena[rows_offset : rows_offset + rows_bytes].reshape(-1, self._row_bytes)
+        self.drafter.step(Batch._make((step_id, want_margins, entries, rows, *self._results_for[len(entries)])))
+
+    def stats_json(self) -> str:
+        return json.dumps(dict(self.drafter.stats()), default=_plain, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    """For what JSON does not know: the numbers and arrays of NumPy and PyTorch by value, anything else as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def traceback_of(error: BaseException) -> str:
+    return printable("".join(traceback.format_exception(error)).rstrip())
+
+
+def printable(text: str) -> str:
+    """A file name that is not UTF-8 leaves characters in a message that C++ cannot be given."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,84 @@
+"""What an engine and a drafter must agree on before any row is sent."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from dsparkd._core import ConfigError
+
+__all__ = ["SUPPORT_SIZE", "ConfigError", "Geometry", "Spec"]
+
+SUPPORT_SIZE = 32
+IDENTITY_BYTES = 32
+NO_IDENTITY = bytes(IDENTITY_BYTES)
+DEFAULT_MAX_MODEL_LEN = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """The shape of the model and of a step. The defaults are DeepSeek-V4.1-Flash."""
+
+    hidden: int = 5120
+    taps: tuple[int, ...] = (37, 38, 39)
+    window: int = 128
+    num_spec: int = 5
+    vocab_size: int = 129280
+    noise_token: int = 128799
+    max_slots: int = 4
+    max_rows: int = 512
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            plain = tuple(_whole("a tap", tap, -1) for tap in value) if name == "taps" else _whole(name, value, 0)
+            object.__setattr__(self, name, plain)
+
+    @property
+    def row_bytes(self) -> int:
+        """A row is one bf16 vector per tap."""
+        return 2 * self.hidden * len(self.taps)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a drafter is and offers. An identity is 32 bytes that name a set of weights."""
+
+    geometry: Geometry = dataclasses.field(default_factory=Geometry)
+    _: dataclasses.KW_ONLY
+    identity: bytes = NO_IDENTITY
+    markov_identity: bytes = NO_IDENTITY
+    max_model_len: int = DEFAULT_MAX_MODEL_LEN
+    offers_greedy: bool = True
+    offers_margins: bool = False
+    offers_sampling: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.geometry, Geometry):
+            raise ConfigError(f"geometry is a {type(self.geometry).__name__}; give a dsparkd.Geometry")
+        for name in ("identity", "markov_identity"):
+            value = getattr(self, name)
+            if not isinstance(value, bytes) or len(value) != IDENTITY_BYTES:
+                raise ConfigError(f"{name} is {value!r}; give {IDENTITY_BYTES} bytes, such as bytes.fromhex(digits)")
+        object.__setattr__(self, "max_model_len", _whole("max_model_len", self.max_model_len, 1, 2**32 - 1))
+        for name in ("offers_greedy", "offers_margins", "offers_sampling"):
+            object.__setattr__(self, name, bool(getattr(self, name)))
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Spec:
+        """From the `spec` object of a worker's ready line."""
+        parsed: dict[str, Any] = {name: bytes.fromhex(fields[name]) for name in ("identity", "markov_identity")}
+        return cls(**{**fields, **parsed, "geometry": Geometry(**fields["geometry"])})
+
+    def to_json(self) -> dict[str, Any]:
+        identities = {"identity": self.identity.hex(), "markov_identity": self.markov_identity.hex()}
+        return {**dataclasses.asdict(self), **identities}
+
+
+def _whole(name: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:
+    """A plain int, also from one of NumPy's. The worker and the client check how the numbers fit together."""
+    if not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+        raise ConfigError(f"{name} is {value!r}; give a whole number from {lowest} to {highest}")
+    return int(value)
