@@ -7,8 +7,27 @@
 namespace dspark {
 namespace {
 
+using std::chrono::microseconds;
+
+constexpr microseconds kLongestTime = std::chrono::hours{24};
+
+void require_time(std::string_view name, microseconds time, microseconds shortest) {
+  if (time >= shortest && time <= kLongestTime) return;
+  throw ConfigError(fmt::format("{} is {} us; give from {} us to 24 hours", name, time.count(), shortest.count()));
+}
+
+void require_deadlines(microseconds deadline, microseconds bulk_deadline) {
+  require_time("deadline", deadline, microseconds{1});
+  require_time("bulk_deadline", bulk_deadline, {});
+}
+
+/// Before anything connects, since a HELLO takes the session from whoever has it.
 const ClientOptions& validated(const ClientOptions& options) {
   options.spec.geometry.validate();
+  require_deadlines(options.deadline, options.bulk_deadline);
+  require_time("connect_timeout", options.connect_timeout, microseconds{1});
+  require_time("spin", options.spin, {});
+  if (options.spec.max_model_len == 0) throw ConfigError("max_model_len is 0; give the engine's position limit");
   if (options.mode == Mode::sampled && options.want_margins) {
     throw ConfigError("a sampled session has no margins; turn want_margins off");
   }
@@ -40,7 +59,7 @@ Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(va
 Client::~Client() = default;
 
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
-  const Time deadline = Clock::now() + std::min<std::chrono::microseconds>(timeout, std::chrono::hours{24});
+  const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
   bool connected = parts_->driver.refresh_link();
   while (!connected && !parts_->courier.gave_up() && Clock::now() < deadline) {
     parts_->courier.wait_for_session(deadline);
@@ -50,6 +69,7 @@ ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
 }
 
 void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {
+  require_deadlines(deadline, bulk_deadline);
   parts_->driver.set_deadlines(deadline, bulk_deadline);
 }
 

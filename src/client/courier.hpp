@@ -14,7 +14,7 @@ class Courier {
 
   /// Takes back a session whose link has been killed, and gets a new link. `why` is a literal.
   virtual void reconnect(Session session, std::string_view why) = 0;
-  /// As `reconnect`, but for good.
+  /// As `reconnect`, but for good: the worker has answered with a fatal status, or (OK) the client is closing.
   virtual void give_up(Session session, FrameStatus status) = 0;
   /// Has a link if one is ready.
   virtual Session take_session() = 0;

@@ -5,8 +5,29 @@
 #include "dspark/error.hpp"
 
 namespace dspark::client {
+namespace {
 
 using transport::Progress;
+
+/// Literals, because a round that fails allocates no more than one that succeeds.
+std::string_view describe_refusal(FrameStatus status) {
+  switch (status) {
+    case FrameStatus::no_session:
+      return "the worker has another session; is a second client using it?";
+    case FrameStatus::stale_seq:
+      return "the worker has seen a later request of this session";
+    case FrameStatus::malformed:
+      return "the worker found a request malformed";
+    case FrameStatus::capacity:
+      return "a request was over the worker's limits";
+    case FrameStatus::internal:
+      return "the worker's drafter is away";
+    default:
+      return "the worker refused a request";
+  }
+}
+
+}  // namespace
 
 Driver::Driver(const ClientOptions& options, Slots& slots, Courier& courier)
     : mode_(options.mode), spin_(options.spin), slots_(&slots), courier_(&courier), book_(options, slots) {
@@ -22,10 +43,6 @@ Driver::~Driver() {
 }
 
 void Driver::set_deadlines(Duration deadline, Duration bulk_deadline) {
-  constexpr Duration kLongest = std::chrono::hours{24};
-  if (deadline <= Duration{} || std::max(deadline, bulk_deadline) > kLongest) {
-    throw ConfigError("a deadline must be above 0 and at most 24 hours");
-  }
   deadline_ = deadline;
   bulk_deadline_ = std::max(deadline, bulk_deadline);
 }
@@ -49,7 +66,7 @@ bool Driver::refresh_link() {
   adopt_new_session();
   if (session_.link && session_.link->has_hung_up()) {
     session_.worker_was_unreachable = true;
-    drop_link("it closed the connection");
+    drop_link("the worker closed the connection");
   }
   return session_.link != nullptr;
 }
@@ -92,8 +109,9 @@ const Round& Driver::wait() {
   transport::Link& link = *session_.link;
   const bool to_send = state_ == State::to_send || courier_->withdraw_send();
   Progress progress = to_send ? link.finish_sending({due_}, Clock::now() + spin_) : Progress::done;
-  if (progress == Progress::done && state_ != State::replied)
+  if (progress == Progress::done && state_ != State::replied) {
     progress = link.finish_receiving({due_}, Clock::now() + spin_);
+  }
   // A reply can overtake the courier's last few instructions.
   while (progress == Progress::done && courier_->is_sending()) {
     if (Clock::now() >= due_) progress = Progress::pending;
@@ -121,7 +139,7 @@ void Driver::read_reply() {
     drop_link("a reply does not answer its request");
     return fail_round(Outcome::bad_reply);
   }
-  if (header->status != FrameStatus::ok) last_failure_ = to_string(header->status);
+  if (header->status != FrameStatus::ok) last_failure_ = describe_refusal(header->status);
   if (is_fatal(header->status)) {
     session_.link->kill();
     courier_->give_up(std::exchange(session_, {}), header->status);
@@ -130,7 +148,7 @@ void Driver::read_reply() {
   if (header->status != FrameStatus::ok) {
     // INTERNAL usually means a drafter that is restarting. HELLO tells when it is back, without costing rounds.
     const bool wants_hello = header->status != FrameStatus::malformed && header->status != FrameStatus::capacity;
-    if (wants_hello) drop_link(to_string(header->status));
+    if (wants_hello) drop_link(last_failure_);
     return fail_round(Outcome::worker_error);
   }
 
@@ -147,7 +165,7 @@ void Driver::read_reply() {
   }
   if (settled.stale_generation) {
     session_.id = 0;
-    drop_link("it holds a newer generation of a slot");
+    drop_link("the worker holds a newer generation of a slot");
   }
 }
 
@@ -173,7 +191,7 @@ std::optional<std::string> Driver::fetch_stats() {
     if (const auto header = reply_header(reply, request); header && header->status == FrameStatus::ok) {
       return std::string(reinterpret_cast<const char*>(reply.data()) + sizeof request, header->body_bytes);
     }
-    drop_link("it refused STATS");
+    drop_link("the worker refused STATS");
   } catch (const std::runtime_error&) {
     drop_link("STATS got no reply");
   }

@@ -28,9 +28,11 @@ void ThreadCourier::reconnect(Session session, std::string_view why) {
 }
 
 void ThreadCourier::give_up(Session session, FrameStatus status) {
+  std::string detail = fmt::format("a STEP was refused with {}", to_string(status));
+  if (is_fatal(status)) log::error("drafting is off for good: {}", detail);
   {
     const std::lock_guard lock(mutex_);
-    detail_ = fmt::format("the worker answered {}", to_string(status));
+    detail_ = std::move(detail);
     gave_up_ = true;
   }
   reconnect(std::move(session), {});
@@ -82,7 +84,7 @@ void ThreadCourier::run(const std::stop_token& stop) {
 }
 
 void ThreadCourier::connect(Session lost, std::string_view why) {
-  if (!why.empty()) log_("lost the worker: {}", why);
+  if (!why.empty()) log_("reconnecting: {}", why);
   connector_.take_over(std::move(lost));
   for (bool first = true;; first = false) {
     const Time began = Clock::now();

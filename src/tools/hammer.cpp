@@ -153,14 +153,14 @@ class Hammer {
   /// Some go back within their windows, and some beyond.
   void follow_up() {
     admit_all();
-    for (int turn = 0; turn < 2; ++turn) {
+    for (const bool drafts_without_rows : {true, false}) {
       decode(kDecodeSteps);
       for (const std::uint32_t slot : all_slots_) {
         const Range held = engine_.window(slot);
         engine_.resume(slot, between(std::max<std::int64_t>(1, held.begin - geometry_.window / 2), held.end),
                        random_());
       }
-      draft(all_slots_);
+      if (drafts_without_rows) draft(all_slots_);
     }
     decode(kDecodeSteps);
   }

@@ -5,6 +5,15 @@
 #include "transport/tcp/tcp_link.hpp"
 
 namespace dspark::transport {
+namespace {
+
+/// The handshake of o1rdma runs over TCP, so only an echo shows that the fabric carries anything.
+void require_echo(Link& link, const Deadline& deadline) {
+  constexpr std::uint64_t kPayload = 0;
+  link.call({.op = ofl::kEchoOp, .prefix = bytes_of(kPayload)}, deadline);
+}
+
+}  // namespace
 
 Dialer::Dialer(std::string_view endpoint, const LinkShape& shape)
     : endpoint_(Endpoint::parse(endpoint)), shape_(shape) {
@@ -22,7 +31,9 @@ Dialed Dialer::dial(Duration timeout, int cancel_fd) {
     // A fabric that swallows packets must not hold up the fallback for long.
     const Duration share = scheme == schemes.back() ? timeout : timeout / 5;
     try {
-      auto link = dial_scheme(scheme, {Clock::now() + share, cancel_fd});
+      const Deadline deadline{Clock::now() + share, cancel_fd};
+      auto link = dial_scheme(scheme, deadline);
+      if (scheme == Scheme::o1rdma && !endpoint_.scheme) require_echo(*link, deadline);
       return {std::move(link), failures.empty() ? name : fmt::format("{} ({})", name, failures)};
     } catch (const std::runtime_error& error) {
       failures += fmt::format("{}{}: {}", failures.empty() ? "" : "; ", name, error.what());
