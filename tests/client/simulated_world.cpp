@@ -1,0 +1,182 @@
+#include "client/simulated_world.hpp"
+
+namespace dspark::test {
+
+using namespace std::chrono_literals;
+using transport::Progress;
+
+/// Like RDMA it may take a call at once, and like TCP it may read the rows only when the courier gets round to it.
+class SimulatedWorld::Link final : public transport::Link {
+ public:
+  Link(SimulatedWorld& world, MessageLimits limits)
+      : transport::Link(Scheme::custom, limits), world_(&world), sends_itself_(world.dice_.one_in(2)) {
+    connection_->worker_life = world.worker_life_;
+  }
+
+  bool begin(const transport::Call& call) override {
+    connection_->reply_at = kNever;
+    message_.assign(call.prefix.begin(), call.prefix.end());
+    pieces_ = call.pieces;
+    if (sends_itself_) send_some(0);
+    return sends_itself_;
+  }
+
+  Progress send_some(std::size_t /*max_bytes*/) override {
+    for (const Bytes piece : pieces_) message_.insert(message_.end(), piece.begin(), piece.end());
+    world_->carry({connection_, std::move(message_)});
+    return Progress::done;
+  }
+
+  Progress receive_some() override {
+    if (world_->now_ >= connection_->reply_at) return Progress::done;
+    return has_hung_up() ? fail("cut") : Progress::pending;
+  }
+
+  bool wait_to_receive(const transport::Deadline& /*deadline*/) override { return false; }
+  [[nodiscard]] Bytes reply() const override { return connection_->reply; }
+  [[nodiscard]] bool has_hung_up() const override {
+    return world_->now_ >= connection_->cut_at || connection_->worker_life != world_->worker_life_;
+  }
+  /// A request that has left may still arrive.
+  void kill() override { connection_->cut_at = world_->now_; }
+
+ private:
+  SimulatedWorld* world_;
+  bool sends_itself_;
+  std::shared_ptr<Connection> connection_ = std::make_shared<Connection>();
+  Message message_;
+  std::span<const Bytes> pieces_;
+};
+
+SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census)
+    : spec_(options.spec),
+      mode_(options.mode),
+      dice_(seed),
+      census_(&census),
+      connector_(
+          options, [this] { return dial(); }, seed),
+      drafter_(make_hash_drafter(spec_)),
+      machine_(drafter_->spec(), "simulated", counters_),
+      reply_room_(protocol::reply_limit_bytes(spec_.geometry)) {}
+
+bool SimulatedWorld::mishap(std::string_view name, std::int64_t one_in) {
+  if (calm_ || !dice_.one_in(one_in)) return false;
+  ++(*census_)[name];
+  return true;
+}
+
+Duration SimulatedWorld::transit_time(std::string_view name_if_late) {
+  return mishap(name_if_late, 150) ? dice_.between(30, 700) * 1ms : dice_.between(1, 2000) * 1us;
+}
+
+void SimulatedWorld::advance(Duration span) {
+  now_ += span;
+  if (mishap("worker restarts", 2000)) {
+    machine_ = worker::StateMachine(drafter_->spec(), "simulated", counters_);
+    ++worker_life_;
+    worker_back_at_ = now_ + dice_.between(0, 1000) * 1ms;
+  }
+  if (mishap("drafter restarts", 1000)) {
+    machine_.forget_windows(drafter_->spec());
+    drafter_back_at_ = now_ + dice_.between(0, 100) * 1ms;
+  }
+  if (mishap("session is lost", 3000)) machine_.end_session();
+
+  if (to_send_ != nullptr && now_ >= send_at_) std::exchange(to_send_, nullptr)->send_some(SIZE_MAX);
+  while (!in_transit_.empty() && in_transit_.begin()->first <= now_) {
+    deliver(in_transit_.extract(in_transit_.begin()).mapped());
+  }
+  if (now_ < next_attempt_) return;
+  client::Connector::Attempt attempt = connector_.attempt();
+  ready_ = std::move(attempt.session);
+  gave_up_ = attempt.fatal;
+  next_attempt_ = ready_.link || gave_up_ ? kNever : now_ + attempt.pause;
+}
+
+void SimulatedWorld::reconnect(client::Session session, std::string_view /*why*/) {
+  if (session.id == 0) ++(*census_)["stale generation"];
+  connector_.take_over(std::move(session));
+  next_attempt_ = now_;
+}
+
+void SimulatedWorld::give_up(client::Session /*session*/, FrameStatus /*status*/) { gave_up_ = true; }
+
+void SimulatedWorld::send(transport::Link& link, Time /*deadline*/) {
+  to_send_ = &link;
+  send_at_ = now_ + transit_time("courier is late");
+}
+
+transport::Dialed SimulatedWorld::dial() {
+  if (now_ < worker_back_at_) throw std::runtime_error("refused");
+  return {std::make_unique<Link>(*this, client::link_shape(spec_.geometry, {}).limits), "simulated"};
+}
+
+void SimulatedWorld::carry(Request request) {
+  flipped_a_bit_ = false;
+  if (mishap("request is lost", 300)) return;
+  if (mishap("request is cut", 300)) {
+    request.connection->cut_at = now_;
+  } else if (load<protocol::Header>(request.message).op == protocol::Op::hello) {
+    // The connector waits on the real clock, so its answer comes now or never.
+    request.connection->reply = answer(request.message);
+    if (!mishap("reply to HELLO is lost", 20)) request.connection->reply_at = now_;
+  } else {
+    in_transit_.emplace(now_ + transit_time("request is late"), std::move(request));
+  }
+}
+
+void SimulatedWorld::deliver(const Request& request) {
+  Connection& connection = *request.connection;
+  if (connection.worker_life != worker_life_) return;
+  connection.reply = answer(request.message);
+  if (now_ >= connection.cut_at || mishap("reply is lost", 300)) return;
+  if (mishap("reply is cut", 300)) {
+    connection.cut_at = now_;
+    return;
+  }
+  connection.reply_at = now_ + transit_time("reply is late");
+  if (mishap("reply is corrupted", 100)) {
+    damage(connection.reply);
+  } else {
+    earlier_reply_ = connection.reply;
+  }
+}
+
+SimulatedWorld::Message SimulatedWorld::answer(Bytes message) {
+  const auto begun = machine_.begin(message, reply_room_, now_ < drafter_back_at_);
+  std::size_t reply_bytes = begun.reply_bytes;
+  if (begun.next == worker::StateMachine::Next::begin_session) drafter_->begin_session(spec_.max_model_len, mode_);
+  if (begun.next == worker::StateMachine::Next::draft) {
+    const Batch& batch = machine_.batch();
+    const bool failed = mishap("drafter fails", 300);
+    if (!failed) drafter_->step(batch);
+    if (!batch.entries.empty() && mishap("entry fails", 200)) batch.results.failed.back() = 1;
+    reply_bytes = machine_.finish(failed, {}, reply_room_).reply_bytes;
+  }
+  return {reply_room_.data(), reply_room_.data() + reply_bytes};
+}
+
+/// Only a sampled reply has a checksum. A greedy one's drafts rest on the transport's, so they are made impossible and
+/// not merely wrong. The frame's status is spared, since a fatal one would rightly end the run.
+void SimulatedWorld::damage(Message& reply) {
+  constexpr std::size_t kTableAt = sizeof(protocol::Header) + sizeof(protocol::StepReplyHead);
+  const auto pick = [this](std::size_t begin, std::size_t end) {
+    return static_cast<std::size_t>(dice_.between(std::int64_t(begin), std::int64_t(end) - 1));
+  };
+  const std::int64_t way = dice_.between(0, 5);
+  if (way == 0) {
+    reply = earlier_reply_;
+  } else if (way == 1 || reply.size() < kTableAt) {
+    reply.resize(pick(0, reply.size()));
+  } else {
+    const std::size_t entries = load<protocol::StepReplyHead>(reply, sizeof(protocol::Header)).entry_count;
+    const std::size_t drafts_at = kTableAt + entries * sizeof(protocol::EntryReply);
+    if (way == 2) return store(reply, drafts_at + 4 * pick(0, 2 * entries * spec_.geometry.num_spec), -1);
+    const std::size_t at = way == 3 ? pick(0, offsetof(protocol::Header, status))
+                                    : pick(sizeof(protocol::Header), mode_ == Mode::sampled ? reply.size() : drafts_at);
+    reply[at] ^= std::byte{1} << pick(0, 8);
+    flipped_a_bit_ = mode_ == Mode::greedy;
+  }
+}
+
+}  // namespace dspark::test

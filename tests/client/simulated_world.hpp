@@ -1,0 +1,97 @@
+// All that lies beyond the client's driver, on a fake clock: its courier, a bad network, and a worker that is the real
+// state machine around the real hash drafter.
+#pragma once
+
+#include <map>
+
+#include "client/courier.hpp"
+#include "worker/state_machine.hpp"
+
+namespace dspark::test {
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : random_(seed) {}
+
+  std::uint64_t bits() { return random_(); }
+  std::int64_t between(std::int64_t lowest, std::int64_t highest) {
+    return lowest + static_cast<std::int64_t>(bits() % static_cast<std::uint64_t>(highest - lowest + 1));
+  }
+  bool one_in(std::int64_t cases) { return between(1, cases) == 1; }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+/// How often each thing has happened.
+using Census = std::map<std::string_view, std::uint64_t>;
+
+class SimulatedWorld final : public client::Courier {
+ public:
+  SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census);
+
+  [[nodiscard]] Time now() const { return now_; }
+  void advance(Duration span);
+  /// From here on nothing new goes wrong.
+  void calm_down() { calm_ = true; }
+  /// Whether the last reply was damaged where a greedy session has no means to tell.
+  [[nodiscard]] bool flipped_a_bit() const { return flipped_a_bit_; }
+
+  void reconnect(client::Session session, std::string_view why) override;
+  void give_up(client::Session session, FrameStatus status) override;
+  client::Session take_session() override { return std::exchange(ready_, {}); }
+  [[nodiscard]] bool gave_up() const override { return gave_up_; }
+  void send(transport::Link& link, Time deadline) override;
+  bool withdraw_send() override { return std::exchange(to_send_, nullptr) != nullptr; }
+  [[nodiscard]] bool is_sending() const override { return to_send_ != nullptr; }
+
+ private:
+  using Message = std::vector<std::byte>;
+  class Link;
+  struct Connection {
+    std::uint64_t worker_life = 0;
+    Time cut_at = kNever;
+    Time reply_at = kNever;
+    Message reply;
+  };
+  struct Request {
+    std::shared_ptr<Connection> connection;
+    Message message;
+  };
+
+  bool mishap(std::string_view name, std::int64_t one_in);
+  Duration transit_time(std::string_view name_if_late);
+  transport::Dialed dial();
+  void carry(Request request);
+  void deliver(const Request& request);
+  Message answer(Bytes message);
+  void damage(Message& reply);
+
+  Spec spec_;
+  Mode mode_;
+  Dice dice_;
+  Census* census_;
+  Time now_;
+  bool calm_ = false;
+
+  client::Connector connector_;
+  Time next_attempt_;
+  client::Session ready_;
+  bool gave_up_ = false;
+  transport::Link* to_send_ = nullptr;
+  Time send_at_;
+
+  std::multimap<Time, Request> in_transit_;
+  Message earlier_reply_;
+  bool flipped_a_bit_ = false;
+
+  std::unique_ptr<Drafter> drafter_;
+  worker::Counters counters_;
+  worker::StateMachine machine_;
+  Message reply_room_;
+  std::uint64_t worker_life_ = 0;
+  Time worker_back_at_;
+  Time drafter_back_at_;
+};
+
+}  // namespace dspark::test
