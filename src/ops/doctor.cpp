@@ -2,14 +2,12 @@
 
 #include <fmt/core.h>
 #include <sched.h>
-#include <sys/resource.h>
 
 #include <filesystem>
 #include <fstream>
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
-#include "transport/rdma/gid_table.hpp"
 #include "transport/tcp/uring.hpp"
 
 namespace dspark::ops {
@@ -36,7 +34,8 @@ void examine_port(const RdmaPort& port, std::vector<Finding>& findings) {
       judge("port state", port.active, fmt::format("{} is {}", name, port.active ? "active" : "down"),
             port.is_ethernet ? "bring its network interface up" : "check the cable and the subnet manager"));
   findings.push_back(judge("MTU", port.mtu_bytes == 4096, fmt::format("{} uses {} bytes", name, port.mtu_bytes),
-                           "set an MTU of at least 4200 on the interface and the switches, for 4096-byte packets"));
+                           port.is_ethernet ? "set an MTU of at least 4200 on the interface and the switches"
+                                            : "raise the MTU in the subnet manager"));
   const bool routable = std::any_of(port.gids.begin(), port.gids.end(), [](const transport::GidEntry& entry) {
     return entry.type == transport::GidType::roce_v2 && entry.gid[0] != 0xFE;
   });
@@ -44,34 +43,31 @@ void examine_port(const RdmaPort& port, std::vector<Finding>& findings) {
                            "give its network interface an IP address, and enable RoCE v2"));
 }
 
-void examine_rdma(const std::optional<transport::Ip>& address, std::vector<RdmaPort>& ports,
-                  std::vector<Finding>& findings) {
+Finding examine_address(const std::vector<RdmaPort>& ports, const transport::Ip& address) {
   try {
-    ports = transport::list_rdma_ports();
-  } catch (const std::runtime_error&) {
-    findings.push_back({"devices", address ? Verdict::fail : Verdict::warn,
-                        "no RDMA device can be used, so only TCP is served",
-                        "install ibverbs-providers and the card's driver; give a container /dev/infiniband"});
-    return;
-  }
-  findings.push_back({"devices", Verdict::ok, fmt::format("{} RDMA port(s)", ports.size()), ""});
-  findings.push_back(judge("rdma_cm", std::filesystem::exists("/dev/infiniband/rdma_cm"),
-                           "rdma:// needs /dev/infiniband/rdma_cm", "modprobe rdma_ucm"));
-  for (const RdmaPort& port : ports) examine_port(port, findings);
-  if (!address) return;
-  try {
-    const auto [port, entry] = transport::choose_gid(ports, *address, {}, {});
-    findings.push_back(
-        {"address", Verdict::ok, fmt::format("it is GID {} of {} port {}", entry.index, port.device, port.number), ""});
-    ports = {port};
+    const auto [port, entry] = transport::choose_gid(ports, address, {}, {});
+    return {"address", Verdict::ok, fmt::format("it is GID {} of {} port {}", entry.index, port.device, port.number)};
   } catch (const std::runtime_error& error) {
-    const bool infiniband =
-        std::any_of(ports.begin(), ports.end(), [](const RdmaPort& port) { return !port.is_ethernet; });
-    findings.push_back({"address", infiniband ? Verdict::warn : Verdict::fail,
-                        std::string(split_once(error.what(), '\n').first),
-                        infiniband ? "on InfiniBand, listen on the IPoIB address and connect with rdma://"
-                                   : "listen on an address from the GID table"});
+    const auto [cause, fix] = split_once(split_once(error.what(), '\n').first, ';');
+    if (std::ranges::all_of(ports, &RdmaPort::is_ethernet)) {
+      return {"address", Verdict::fail, std::string(cause), std::string(trimmed(fix))};
+    }
+    return {"address", Verdict::warn, std::string(cause),
+            "on InfiniBand, listen on the IPoIB address and connect with rdma://"};
   }
+}
+
+/// Empty if no device can be used.
+std::vector<RdmaPort> usable_ports() try { return transport::list_rdma_ports(); } catch (const std::runtime_error&) {
+  return {};
+}
+
+/// The one that carries the address, or else the first.
+std::string serving_device(const std::vector<RdmaPort>& ports, const std::optional<transport::Ip>& address) {
+  for (const RdmaPort& port : ports) {
+    if (address && std::ranges::count(port.gids, *address, &transport::GidEntry::gid) > 0) return port.device;
+  }
+  return ports.empty() ? "" : ports.front().device;
 }
 
 /// Tries it, because a privileged process may lock more than its limit says.
@@ -104,12 +100,10 @@ Finding examine_huge_pages(std::size_t locked_bytes) {
                fmt::format("sysctl vm.nr_hugepages={}", needed));
 }
 
-Finding examine_numa(const std::vector<RdmaPort>& ports) {
+Finding examine_numa(const std::string& device) {
   if (!std::filesystem::exists("/sys/devices/system/node/node1")) return {"NUMA", Verdict::ok, "one node", ""};
-  const std::string node =
-      ports.empty() ? "" : first_line("/sys/class/infiniband/" + ports.front().device + "/device/numa_node");
-  if (!parse_number<unsigned>(node))
-    return {"NUMA", Verdict::ok, "several nodes, and no RDMA device is tied to one", ""};
+  const std::string node = first_line("/sys/class/infiniband/" + device + "/device/numa_node");
+  if (!parse_number<unsigned>(node)) return {"NUMA", Verdict::ok, "several nodes, and no RDMA device is tied to one"};
   cpu_set_t allowed;
   ::sched_getaffinity(0, sizeof allowed, &allowed);
   bool all_local = true;
@@ -117,7 +111,7 @@ Finding examine_numa(const std::vector<RdmaPort>& ports) {
     all_local &= !CPU_ISSET(cpu, &allowed) ||
                  std::filesystem::exists(fmt::format("/sys/devices/system/node/node{}/cpu{}", node, cpu));
   }
-  return judge("NUMA", all_local, fmt::format("{} is on node {}", ports.front().device, node),
+  return judge("NUMA", all_local, fmt::format("{} is on node {}", device, node),
                fmt::format("run under `numactl --cpunodebind={0} --membind={0}`", node));
 }
 
@@ -130,12 +124,27 @@ Finding examine_governor() {
 
 }  // namespace
 
+std::vector<Finding> examine_ports(const std::vector<RdmaPort>& ports, const std::optional<transport::Ip>& address) {
+  if (ports.empty()) {
+    return {{"devices", address ? Verdict::fail : Verdict::warn, "no RDMA device can be used, so only TCP is served",
+             "install ibverbs-providers and the card's driver; give a container /dev/infiniband"}};
+  }
+  std::vector<Finding> findings = {{"devices", Verdict::ok, fmt::format("{} RDMA port(s)", ports.size())}};
+  for (const RdmaPort& port : ports) examine_port(port, findings);
+  if (address) findings.push_back(examine_address(ports, *address));
+  return findings;
+}
+
 std::vector<Finding> examine_machine(const std::optional<transport::Ip>& address, std::size_t locked_bytes) {
-  std::vector<Finding> findings;
-  std::vector<RdmaPort> ports;
-  examine_rdma(address, ports, findings);
-  findings.insert(findings.end(), {examine_memlock(locked_bytes, !ports.empty()), examine_io_uring(),
-                                   examine_huge_pages(locked_bytes), examine_numa(ports), examine_governor()});
+  const std::vector<RdmaPort> ports = usable_ports();
+  std::vector<Finding> findings = examine_ports(ports, address);
+  if (!ports.empty()) {
+    findings.push_back(judge("rdma_cm", std::filesystem::exists("/dev/infiniband/rdma_cm"),
+                             "rdma:// needs /dev/infiniband/rdma_cm", "modprobe rdma_ucm"));
+  }
+  findings.insert(findings.end(),
+                  {examine_memlock(locked_bytes, !ports.empty()), examine_io_uring(), examine_huge_pages(locked_bytes),
+                   examine_numa(serving_device(ports, address)), examine_governor()});
   return findings;
 }
 
