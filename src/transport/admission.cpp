@@ -165,9 +165,11 @@ void Admission::apply(std::unique_ptr<Connection> connection) {
 void Admission::turn_away_late_and_surplus() {
   const Time now = Clock::now();
   const auto crowded = [this] { return strangers_.size() + applicants_.size() > kMaxWaiting; };
-  while (!strangers_.empty() && (crowded() || strangers_.front().deadline <= now)) {
+  // The longer queue gives way, or a flood of applicants would leave a newcomer no time to greet.
+  const auto too_many_strangers = [&] { return crowded() && strangers_.size() > kMaxWaiting / 2; };
+  while (!strangers_.empty() && (too_many_strangers() || strangers_.front().deadline <= now)) {
     log_refusal_("dropped {}: it sent no valid greeting {}", strangers_.front().peer,
-                 crowded() ? "and newer connections wait" : "within 5 s");
+                 too_many_strangers() ? "and newer connections wait" : "within 5 s");
     strangers_.pop_front();
   }
   while (!applicants_.empty() && (crowded() || applicants_.front().deadline <= now)) {

@@ -5,11 +5,11 @@ import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 from support import process, wire
-from support.monitor import METRICS, get
+from support.monitor import METRICS, get, scrape
 from support.streams import SCHEMES, SOAK, TCP_IOS, Engine, dial, framed, kill, opening
 from support.worker import BUILD, Worker, eventually
 
@@ -65,6 +65,18 @@ def test_a_thousand_dead_connections_lock_nobody_out(kind, tcp_io):
             with Engine.on(worker, scheme, session_id) as newcomer:
                 newcomer.decode(20)
         assert process.descriptors(worker.process.pid) <= before + 64 + 3
+
+
+def test_a_newcomer_gets_time_to_greet_while_a_flood_waits_for_seats():
+    with Worker(*METRICS, "--inject", "delay=1000") as worker, Engine.on(worker) as engine, ExitStack() as crowd:
+        # Seats come free only between steps.
+        engine.link.sock.sendall(framed("tcp", engine.next_round()[0]))
+        eventually(lambda: scrape(worker.ready["metrics_port"])["dsparkd_steps_total"] == 1)
+        for _ in range(200):
+            crowd.enter_context(dial(worker.port)).sendall(opening("o1tcp"))
+        newcomer = crowd.enter_context(closing(worker.connect()))
+        time.sleep(0.2)  # As over a network, its first bytes come after it has been accepted.
+        assert wire.frame_status(newcomer.call(PING)) == wire.OK
 
 
 @pytest.mark.release_only  # The sanitizers need descriptors of their own.
