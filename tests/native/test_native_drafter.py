@@ -30,6 +30,13 @@ def instruction_sets():
     return [name for name, needed in needs.items() if needed <= flags]
 
 
+# A sanitizer slows the lesser ones too much. The C++ tests take those through it.
+BEST, *LESSER = instruction_sets()
+on_each_instruction_set = pytest.mark.parametrize(
+    "isa", [BEST, *(pytest.param(name, marks=pytest.mark.release_only) for name in LESSER)]
+)
+
+
 def serve(folder, geometry, *flags, threads=2):
     return Worker("--drafter", f"dspark:{folder}", "--threads", threads, *flags, geometry=geometry)
 
@@ -47,7 +54,7 @@ def copy(tmp_path):
     return VANILLA.copy_to(tmp_path / "checkpoint")
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
+@on_each_instruction_set
 @pytest.mark.parametrize(("name", "window"), cases.SETUPS)
 def test_every_case_matches_the_reference(name, window, isa):
     fixture = fixture_of(name)
@@ -57,7 +64,7 @@ def test_every_case_matches_the_reference(name, window, isa):
             check(session, fixture)
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
+@on_each_instruction_set
 @pytest.mark.parametrize("weights", ["bf16", "int8"])
 @pytest.mark.parametrize("name", ["vanilla", "rnn"])
 def test_a_result_depends_on_neither_the_batch_nor_the_threads(name, weights, isa):
@@ -71,7 +78,7 @@ def test_a_result_depends_on_neither_the_batch_nor_the_threads(name, weights, is
             assert cases.step(session, *requests) == alone[-count:]
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
+@on_each_instruction_set
 @pytest.mark.parametrize("name", ["vanilla", "gated", "rnn", "dflash", "bias_plainconf"])
 def test_int8_stays_near_the_reference(name, isa):
     fixture = fixture_of(name)
@@ -92,7 +99,7 @@ def test_int8_stays_near_the_reference(name, isa):
         assert compared >= 0.9 * sum(len(case.ids) for case in fixture.cases_within(40))
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
+@on_each_instruction_set
 def test_rounding_for_int8_hides_no_row_that_is_not_finite(isa):
     entry, rows = VANILLA.cases[0].request(0)
     flags = ("--isa", isa, "--weights", "int8")
@@ -110,7 +117,7 @@ def test_the_checkpoint_supplies_the_spec():
         with worker.session() as session:
             cases.check_alone(session, VANILLA)
             stats = session.stats()
-    assert (stats["instruction_set"], stats["weights"]) == (instruction_sets()[0], "bf16")
+    assert (stats["instruction_set"], stats["weights"]) == (BEST, "bf16")
     assert stats["threads"] == len(os.sched_getaffinity(0))
     assert (SLOW_STEP_WARNING in worker.log) == (stats["warm_step_ms"] > 50)
 
@@ -128,7 +135,7 @@ def test_fewer_drafts_are_the_first_of_the_whole_block():
         (("--taps", "1,2"), "--taps"),
         (("--vocab-size", 2000), "--vocab-size"),
         (("--noise-token", 1), "--noise-token"),
-        (("--isa", "neon" if "baseline" in instruction_sets() else "avx2"), instruction_sets()[0]),
+        (("--isa", "neon" if "baseline" in instruction_sets() else "avx2"), BEST),
         (("--device", "cuda"), "--device"),
     ],
 )

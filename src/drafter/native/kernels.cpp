@@ -133,35 +133,75 @@ void softmax(float* scores, std::size_t count) {
                        HWY_ATTR { hn::StoreU(hn::LoadU(d, scores + i) / hn::Set(d, sum), d, scores + i); });
 }
 
+/// A few keys or values that share each load of a query or an output. A short group repeats its last row.
+struct Group {
+  static constexpr std::size_t kSize = 4;
+  std::array<const float*, kSize> rows;
+  std::size_t count;
+  /// Of its first row among the scores.
+  std::size_t column;
+};
+
+/// Returns the number of rows.
+template <typename Body>
+HWY_INLINE std::size_t for_groups(const Attention& head, Rows KeyRun::*part, const Body& body) {
+  std::size_t column = 0;
+  for (const KeyRun& run : head.runs) {
+    const Rows rows = run.*part;
+    for (std::size_t first = 0; first < rows.count; first += Group::kSize) {
+      Group group = {{}, std::min(Group::kSize, rows.count - first), column};
+      for (std::size_t j = 0; j < Group::kSize; ++j) group.rows[j] = rows[first + std::min(j, group.count - 1)];
+      for (std::size_t query = 0; query < head.queries.count; ++query) body(group, query);
+      column += group.count;
+    }
+  }
+  return column;
+}
+
+HWY_INLINE void score(const float* query, const Group& keys, std::size_t width, float scale, float* scores) {
+  const std::size_t whole = width / kLanes * kLanes;
+  Vector sums[Group::kSize] = {hn::Zero(kAll), hn::Zero(kAll), hn::Zero(kAll), hn::Zero(kAll)};
+  for (std::size_t i = 0; i < whole; i += kLanes) {
+    const Vector part = hn::LoadU(kAll, query + i);
+    HWY_UNROLL(4)
+    for (std::size_t j = 0; j < Group::kSize; ++j)
+      sums[j] = hn::MulAdd(part, hn::LoadU(kAll, keys.rows[j] + i), sums[j]);
+  }
+  HWY_UNROLL(4)
+  for (std::size_t j = 0; j < Group::kSize; ++j) {
+    float sum = hn::GetLane(hn::SumOfLanes(kAll, sums[j]));
+    for (std::size_t i = whole; i < width; ++i) sum += query[i] * keys.rows[j][i];
+    if (j < keys.count) scores[keys.column + j] = scale * sum;
+  }
+}
+
+HWY_INLINE void add_values(const float* scores, const Group& values, std::size_t width, float* to) {
+  std::array<float, Group::kSize> weights;
+  HWY_UNROLL(4)
+  for (std::size_t j = 0; j < Group::kSize; ++j) weights[j] = j < values.count ? scores[values.column + j] : 0;
+  for_lanes(width, [=, rows = values.rows](auto d, std::size_t i) HWY_ATTR {
+    auto sum = hn::LoadU(d, to + i);
+    HWY_UNROLL(4)
+    for (std::size_t j = 0; j < Group::kSize; ++j)
+      sum = hn::MulAdd(hn::Set(d, weights[j]), hn::LoadU(d, rows[j] + i), sum);
+    hn::StoreU(sum, d, to + i);
+  });
+}
+
 /// Keys make the outer loops, so that a window too large for the cache is read once for all queries.
 void attend(const Attention& head) {
   const std::size_t width = head.head_dim;
   const float scale = 1 / std::sqrt(static_cast<float>(width));
-  std::size_t column = 0;
-  for (const KeyRun& run : head.runs) {
-    for (std::size_t key = 0; key < run.keys.count; ++key, ++column) {
-      for (std::size_t query = 0; query < head.queries.count; ++query) {
-        head.scores[query][column] = scale * dot(head.queries[query], run.keys[key], width);
-      }
-    }
-  }
+  const std::size_t count = for_groups(head, &KeyRun::keys, [&](const Group& keys, std::size_t query) HWY_ATTR {
+    score(head.queries[query], keys, width, scale, head.scores[query]);
+  });
   for (std::size_t query = 0; query < head.queries.count; ++query) {
-    softmax(head.scores[query], column);
+    softmax(head.scores[query], count);
     std::fill_n(head.output[query], width, 0.0F);
   }
-  column = 0;
-  for (const KeyRun& run : head.runs) {
-    for (std::size_t key = 0; key < run.values.count; ++key, ++column) {
-      for (std::size_t query = 0; query < head.queries.count; ++query) {
-        const float weight = head.scores[query][column];
-        const float* value = run.values[key];
-        float* to = head.output[query];
-        for_lanes(width, [=](auto d, std::size_t i) HWY_ATTR {
-          hn::StoreU(hn::MulAdd(hn::Set(d, weight), hn::LoadU(d, value + i), hn::LoadU(d, to + i)), d, to + i);
-        });
-      }
-    }
-  }
+  for_groups(head, &KeyRun::values, [&](const Group& values, std::size_t query) HWY_ATTR {
+    add_values(head.scores[query], values, width, head.output[query]);
+  });
 }
 
 BestLogit best_logit(std::span<const float> logits) {

@@ -51,6 +51,8 @@ struct Bf16Block {
   }
 
   struct Sum {
+    // GCC compiles an implicit constructor without the instruction set, and then cannot inline NEON's into it.
+    HWY_INLINE Sum() {}
     HWY_INLINE void clear() { value = hn::Zero(Floats()); }
     HWY_INLINE void add(Operand weights, Operand input) { value = hn::MulAdd(weights, input, value); }
     HWY_INLINE Vector plus(Vector before, const std::byte* /*block*/, std::size_t /*column*/,
@@ -95,6 +97,7 @@ struct Int8Block {
   }
 
   struct Sum {
+    HWY_INLINE Sum() {}
     HWY_INLINE void clear() { first = second = hn::Zero(Words()); }
     HWY_INLINE void add(Operand weights, Operand input) {
       first = hn::ReorderWidenMulAccumulate(Words(), weights, input, first, second);
@@ -119,10 +122,6 @@ struct Lookahead {
   static constexpr std::size_t kStreamBytes =
       (Block::kScaleBytes + kMaxDepth / kDepthStep * Block::kStepBytes) / kStreams;
 
-  Lookahead(const BlockProduct& product, std::size_t tile, std::size_t tiles)
-      : next(product.next_block + kStreamBytes * tile / tiles),
-        stride(ceil_div(kStreamBytes, tiles * product.depth / kDepthStep)) {}
-
   HWY_INLINE void step() {
     HWY_UNROLL(3)
     for (std::size_t stream = 0; stream < kStreams; ++stream) {
@@ -137,8 +136,9 @@ struct Lookahead {
 
 template <typename Block, std::size_t kRows>
 #if HWY_COMPILER_GCC_ACTUAL
-// Left to itself, GCC moves the sums around inside the loop, keeps two copies of the integer ones, and spills them.
-__attribute__((optimize("ira-algorithm=priority", "no-tree-pre")))
+// Left to itself, GCC spills the sums: it moves them around inside the loop, keeps two copies of the integer ones, and
+// on Arm loads every input early.
+__attribute__((optimize("ira-algorithm=priority", "no-tree-pre", "no-schedule-insns")))
 #endif
 HWY_NOINLINE void
 multiply_tile(const BlockProduct& product, std::size_t first_row, Lookahead<Block> ahead) {
@@ -193,9 +193,15 @@ void multiply_block(const BlockProduct& product) {
   static constexpr auto kTiles = tile_table<Block>(std::make_index_sequence<Block::kMaxTileRows>());
   const std::size_t rows = product.input.count;
   const std::size_t tiles = ceil_div(rows, Block::kMaxTileRows);
+  // The tiles are as even as can be, and share the fetching evenly.
+  const std::size_t short_rows = rows / tiles;
+  const std::size_t tall_tiles = rows % tiles;
+  const std::size_t steps = product.depth / kDepthStep;
+  const std::size_t share_bytes = Lookahead<Block>::kStreamBytes / tiles;
+  const std::size_t stride = ceil_div(share_bytes, steps);
   for (std::size_t tile = 0, row = 0; tile < tiles; ++tile) {
-    const std::size_t tile_rows = ceil_div(rows - row, tiles - tile);
-    kTiles[tile_rows - 1](product, row, {product, tile, tiles});
+    const std::size_t tile_rows = short_rows + (tile < tall_tiles ? 1 : 0);
+    kTiles[tile_rows - 1](product, row, {product.next_block + tile * share_bytes, stride});
     row += tile_rows;
   }
 }
