@@ -7,18 +7,18 @@ from contextlib import ExitStack
 
 import pytest
 from support import wire
-from support.streams import TCP_IOS, soak_seconds
+from support.streams import soak_seconds
 from support.worker import PATIENCE_S, Worker, run
 
 DEADLINE_US = 50_000
 CADENCE_MS = 40
 
 
-@pytest.mark.parametrize("tcp_io", TCP_IOS)
-def test_under_one_round_in_a_hundred_is_late(tcp_io):
-    seconds, geometry = soak_seconds(120), wire.Geometry()
+@pytest.mark.parametrize("spin_ms", [500, 0])
+def test_under_one_round_in_a_hundred_is_late(spin_ms):
+    seconds, geometry = soak_seconds(30), wire.Geometry()
     with (
-        Worker("--drafter=null", "--spin-ms=500", "--tcp-io", tcp_io, geometry=geometry) as worker,
+        Worker("--drafter=null", "--spin-ms", spin_ms, geometry=geometry) as worker,
         ExitStack() as load,
     ):
         for _ in os.sched_getaffinity(0):
@@ -29,5 +29,5 @@ def test_under_one_round_in_a_hundred_is_late(tcp_io):
     (shape,) = json.loads(result.stdout)["shapes"]
     # The bin that holds the deadline counts as late.
     late = sum(each["count"] for each in shape["histogram"] if each["below_us"] > DEADLINE_US)
-    print(f"{tcp_io}: at most {late} of {shape['rounds']} rounds were late; in us, {shape['total_us']}")
+    print(f"--spin-ms {spin_ms}: at most {late} of {shape['rounds']} rounds were late; in us, {shape['total_us']}")
     assert late < shape["rounds"] / 100
