@@ -10,6 +10,8 @@ using namespace std::chrono_literals;
 constexpr int kMaxFailuresInARow = 20;
 /// A model that takes longer needs the core more than the worker needs the few microseconds.
 constexpr Duration kMaxAnswerSpin = 200us;
+/// Sending a signal takes microseconds. This bound keeps the wait within the slack that the watchdog leaves.
+constexpr Duration kMaxWaitForKill = 900ms;
 
 }  // namespace
 
@@ -55,7 +57,13 @@ void ChildDrafter::step(const Batch& batch) {
     return;
   }
   std::fill(batch.results.failed.begin(), batch.results.failed.end(), 1);
-  if (++failures_in_a_row_ == kMaxFailuresInARow) generation_->end("it failed 20 steps in a row");
+  if (++failures_in_a_row_ == kMaxFailuresInARow) give_up("it failed 20 steps in a row");
+}
+
+bool ChildDrafter::healthy() {
+  // A child that failed the call has said so already. One whose results were bad does not know.
+  if (generation_->last_call_succeeded) call(Op::health);
+  return true;
 }
 
 std::string ChildDrafter::stats() {
@@ -70,25 +78,32 @@ bool ChildDrafter::call(Op op) {
   const Mailbox& mailbox = generation.mailbox;
   call_.op = op;
   mailbox.layout().call = call_;
-  call_.reset_slots = 0;
   generation.last_call_succeeded = false;
   mailbox.ring_call(++call_count_);
 
   const ChildOptions& options = supervisor_.options();
   if (!mailbox.await_answer(call_count_ - 1, std::min(options.spin, kMaxAnswerSpin),
-                            Clock::now() + options.step_timeout, generation.ended.fd())) {
-    generation.end("it took longer than --step-timeout-ms");
+                            Clock::now() + options.step_timeout, generation.killed.fd())) {
+    give_up("it took longer than --step-timeout-ms");
     return false;
   }
   const Answer answer = mailbox.layout().answer;
   if (mailbox.layout().answered.count != call_count_ || answer.generation != generation.number ||
       answer.outcome > Outcome::backend_error) {
-    generation.end("it broke the child protocol: its answer does not fit the call");
+    give_up("it broke the child protocol: its answer does not fit the call");
     return false;
   }
-  if (answer.outcome == Outcome::backend_error) generation.end("it says that it cannot go on");
-  generation.last_call_succeeded = answer.outcome == Outcome::ok;
-  return generation.last_call_succeeded;
+  if (answer.outcome == Outcome::backend_error) give_up("it cannot go on");
+  if (answer.outcome != Outcome::ok) return false;
+  call_.reset_slots = 0;
+  generation.last_call_succeeded = true;
+  return true;
+}
+
+void ChildDrafter::give_up(const char* reason) {
+  generation_->end(reason);
+  generation_->given_up.signal();
+  std::ignore = generation_->killed.wait_until(Clock::now() + kMaxWaitForKill);
 }
 
 }  // namespace dspark::child

@@ -17,12 +17,16 @@ class ChildDrafter final : public Drafter {
   /// Travels with the next call.
   void reset(std::uint32_t slot) override { call_.reset_slots |= 1U << slot; }
   void step(const Batch& batch) override;
+  /// Always true: a child that says otherwise is replaced.
+  [[nodiscard]] bool healthy() override;
   [[nodiscard]] std::string stats() override;
   [[nodiscard]] std::uint64_t incarnation() override;
 
  private:
   /// False if the call failed. The supervisor logs why.
   bool call(Op op);
+  /// Has the child killed, and waits for that, since the reply lets the next request overwrite its rows.
+  void give_up(const char* reason);
 
   Supervisor supervisor_;
   Bytes arena_;

@@ -13,7 +13,7 @@ namespace {
 std::optional<std::array<Fd, 4>> receive_files() {
   std::array<int, 4> fds{};
   std::array<char, 256> line{};
-  std::array<std::byte, CMSG_SPACE(sizeof fds)> rights{};
+  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof fds)> rights{};
   iovec data{line.data(), line.size()};
   msghdr message{nullptr, 0, &data, 1, rights.data(), rights.size(), 0};
   if (::recvmsg(kControlFd, &message, MSG_CMSG_CLOEXEC) <= 0 || message.msg_controllen < CMSG_LEN(sizeof fds))
@@ -39,6 +39,9 @@ void serve_call(Drafter& drafter, const Mailbox& mailbox, Bytes arena) {
       layout.answer.stats_bytes =
           static_cast<std::uint32_t>(drafter.stats().copy(layout.stats.data(), layout.stats.size()));
       return;
+    case Op::health:
+      if (!drafter.healthy()) throw std::runtime_error("the drafter says that it is unhealthy");
+      return;
   }
 }
 
@@ -55,6 +58,9 @@ bool still_healthy(Drafter& drafter) {
 void die_with_worker() {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::fcntl(kControlFd, F_SETFD, FD_CLOEXEC);
+  // A worker that died before the first of these calls has set off no signal.
+  pollfd control{kControlFd, 0, 0};
+  if (::poll(&control, 1, 0) > 0 && (control.revents & POLLHUP) != 0) std::ignore = ::raise(SIGKILL);
 }
 
 void send_report(const Report& report) {
@@ -83,7 +89,7 @@ void host_drafter(Drafter& drafter, std::uint64_t generation, Duration spin) {
     try {
       serve_call(drafter, mailbox, arena.bytes);
     } catch (const std::exception& error) {
-      const bool healthy = still_healthy(drafter);
+      const bool healthy = layout.call.op != Op::health && still_healthy(drafter);
       layout.answer.outcome = healthy ? Outcome::request_error : Outcome::backend_error;
       send_report({.generation = generation,
                    .kind = healthy ? Report::Kind::request : Report::Kind::backend,

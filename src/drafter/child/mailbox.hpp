@@ -8,7 +8,7 @@
 
 namespace dspark::child {
 
-enum class Op : std::uint32_t { step = 1, begin_session, stats };
+enum class Op : std::uint32_t { step = 1, begin_session, stats, health };
 enum class Outcome : std::uint32_t { ok, request_error, backend_error };
 
 /// One direction's signal, on a cache line of its own.

@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "drafter/child/lines.hpp"
 #include "dspark/error.hpp"
@@ -19,6 +20,7 @@ namespace dspark::child {
 namespace {
 
 constexpr const char* kGone = "it has gone";
+constexpr Duration kSlowExit = std::chrono::seconds{10};
 
 class SpawnSettings {
  public:
@@ -70,6 +72,12 @@ Process::Process(const std::vector<std::string>& command) {
   exited_ = Fd(static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0)));
 }
 
+Process::~Process() {
+  if (pid_ == 0) return;
+  kill({}, -1);
+  reap();
+}
+
 void Process::send(std::string_view line, std::span<const int> descriptors) {
   iovec data{const_cast<char*>(line.data()), line.size()};
   std::vector<char> rights(CMSG_SPACE(descriptors.size_bytes()));
@@ -87,32 +95,38 @@ void Process::send(std::string_view line, std::span<const int> descriptors) {
     throw std::runtime_error(kGone);
 }
 
-std::optional<std::string> Process::read_line() {
-  for (;;) {
-    const std::size_t end = unread_.find('\n');
-    if (std::min(end, unread_.size()) > kMaxLineBytes) throw std::runtime_error("it wrote a line of over 64 KiB");
-    if (end != std::string::npos) {
-      std::string line = unread_.substr(0, end);
-      unread_.erase(0, end + 1);
-      return line;
-    }
-    const bool has_exited = is_readable(exit_fd());
-    std::array<char, 4096> chunk{};
-    const ssize_t bytes = ::recv(control_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
-    if (bytes < 0 && errno == EAGAIN && !has_exited) return {};
-    if (bytes <= 0) throw std::runtime_error(kGone);
-    unread_.append(chunk.data(), static_cast<std::size_t>(bytes));
-  }
+void Process::receive() {
+  const bool has_exited = is_readable(exit_fd());
+  std::array<char, 16384> chunk{};
+  const ssize_t bytes = ::recv(control_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
+  if (bytes < 0 && errno == EAGAIN && !has_exited) return;
+  if (bytes <= 0) throw std::runtime_error(kGone);
+  unread_.append(chunk.data(), static_cast<std::size_t>(bytes));
 }
 
-std::string Process::end(Duration grace) {
-  if (pid_ == 0) return {};
+std::optional<std::string> Process::next_line() {
+  const std::size_t end = unread_.find('\n');
+  if (std::min(end, unread_.size()) > kMaxLineBytes) throw std::runtime_error("it wrote a line of over 64 KiB");
+  if (end == std::string::npos) return {};
+  std::string line = unread_.substr(0, end);
+  unread_.erase(0, end + 1);
+  return line;
+}
+
+void Process::kill(Duration grace, int hurry_fd) const {
   ::shutdown(control_.get(), SHUT_RDWR);
-  pollfd exited{exit_fd(), POLLIN, 0};
-  poll_until({&exited, 1}, Clock::now() + grace);
+  std::array<pollfd, 2> fds = {{{exit_fd(), POLLIN, 0}, {hurry_fd, POLLIN, 0}}};
+  poll_until(fds, Clock::now() + grace);
   // It is not reaped yet, so its id cannot have gone to another process.
   ::kill(-pid_, SIGKILL);
   ::kill(pid_, SIGKILL);
+}
+
+std::string Process::reap() {
+  pollfd exited{exit_fd(), POLLIN, 0};
+  if (exited_ && !poll_until({&exited, 1}, Clock::now() + kSlowExit)) {
+    log::warn("process {} was killed and has not exited; it may be stuck in the GPU's driver", pid_);
+  }
   int status = 0;
   while (::waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
   }

@@ -15,20 +15,24 @@ class Process {
   explicit Process(const std::vector<std::string>& command);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
-  ~Process() { end({}); }
+  ~Process();
 
   [[nodiscard]] int pid() const { return pid_; }
   /// Readable when it has written to the control socket, and when it has exited.
   [[nodiscard]] int control_fd() const { return control_.get(); }
   [[nodiscard]] int exit_fd() const { return exited_.get(); }
 
-  /// These two throw std::runtime_error if it has gone or, for `read_line`, has written too long a line.
+  /// These two throw std::runtime_error if it has gone. Neither waits.
   void send(std::string_view line, std::span<const int> descriptors = {});
-  /// Does not wait.
-  std::optional<std::string> read_line();
+  /// Takes a bounded amount, so that a flood cannot keep the caller from its other duties.
+  void receive();
+  /// Of what has been received. Throws std::runtime_error if the line is too long.
+  std::optional<std::string> next_line();
 
-  /// Lets it leave by itself for `grace`, then kills its process group. Returns only when it has exited, and says how.
-  std::string end(Duration grace);
+  /// Lets it leave by itself for `grace`, or until `hurry_fd` is readable, and then kills its process group.
+  void kill(Duration grace, int hurry_fd) const;
+  /// After `kill`. Returns only when it has exited, and says how.
+  std::string reap();
 
  private:
   int pid_ = 0;

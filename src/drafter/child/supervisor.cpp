@@ -1,5 +1,7 @@
 #include "drafter/child/supervisor.hpp"
 
+#include <fmt/format.h>
+
 #include "base/thread.hpp"
 #include "dspark/error.hpp"
 
@@ -8,18 +10,29 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr const char* kOutOfTurn = "it broke the child protocol: a line came out of turn";
 constexpr int kMaxFailedRestarts = 3;
 constexpr Duration kFirstBackoff = 250ms;
 /// For a child that has done nothing wrong to finish its call and clean up.
 constexpr Duration kGrace = 2s;
 /// For a child that is already dying, so that its own exit status is the one reported.
 constexpr Duration kLastBreath = 50ms;
+constexpr Duration kSettled = 10s;
+/// The owner says four times a second that an engine is connected.
+constexpr Duration kShortestIdleUnload = 1s;
 
-/// The next report of this generation, if one has come.
-std::optional<Report> read_report(Process& process, std::uint64_t number) {
-  while (const auto line = process.read_line()) {
+/// A child that loads and then falls by itself, or at its first call, is no better than one that does not load.
+bool has_proved_itself(const Generation& generation) {
+  return generation.has_drafted || (generation.last_call_succeeded && Clock::now() - generation.began > kSettled);
+}
+
+/// The next report of this generation among what has been received.
+std::optional<Report> next_report(Process& process, std::uint64_t number) {
+  while (const auto line = process.next_line()) {
     try {
       if (Report report = parse_report(*line); report.generation == number) return report;
+    } catch (const ConfigError& error) {
+      throw std::runtime_error(fmt::format("its spec cannot be served: {}", error.what()));
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(fmt::format("it broke the child protocol: {}", error.what()));
     }
@@ -30,6 +43,9 @@ std::optional<Report> read_report(Process& process, std::uint64_t number) {
 }  // namespace
 
 Supervisor::Supervisor(ChildOptions options) : options_(std::move(options)) {
+  if (options_.idle_unload != Duration{} && options_.idle_unload < kShortestIdleUnload) {
+    throw ConfigError("--idle-unload is under a second; give at least 1, or 0 for never");
+  }
   // A child dies with the thread that spawned it, so even the first comes from ours.
   auto loaded = first_loaded_.get_future();
   thread_ = start_thread("dspark-child", [this] { run(); });
@@ -69,33 +85,13 @@ void Supervisor::keep_loaded() {
 void Supervisor::run() {
   int failed_restarts = 0;
   for (std::uint64_t number = 1; !stopping_; ++number) {
-    std::optional<Process> process;
-    std::shared_ptr<Generation> generation;
-    Ending ending = Ending::fault;
-    std::string reason;
-    try {
-      reload_asked_ = false;
-      generation = start(process.emplace(options_.command), number);
-      ending = watch(*process, *generation);
-    } catch (const ConfigError& error) {
-      reason = error.what();
-      process.reset();
-    } catch (const std::exception& error) {
-      reason = error.what();
-    }
-    unloaded_ = ending == Ending::idle;
-    if (generation) generation->end("it is restarting");
-    if (process)
-      reason += fmt::format(" (it ended with {})", process->end(ending == Ending::fault ? kLastBreath : kGrace));
+    const auto [generation, ending, reason] = live(number);
     if (number == 1 && !generation) {
-      awaited_->set_exception(std::make_exception_ptr(ConfigError("the drafter did not load: " + reason)));
-      return;
+      return awaited_->set_exception(std::make_exception_ptr(ConfigError("the drafter did not load: " + reason)));
     }
     if (stopping_) return;
 
-    // A child that loads and then falls at its first call is no better than one that does not load.
-    const bool failed = ending == Ending::fault && number > 1 &&
-                        (!generation || (!generation->last_call_succeeded && !generation->has_drafted));
+    const bool failed = ending == Ending::fault && number > 1 && !(generation && has_proved_itself(*generation));
     failed_restarts = failed ? failed_restarts + 1 : 0;
     if (failed_restarts == kMaxFailedRestarts) {
       return options_.on_dead(fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason));
@@ -106,6 +102,31 @@ void Supervisor::run() {
     pause_until(ending == Ending::idle ? kNever : Clock::now() + kFirstBackoff * failed_restarts * failed_restarts,
                 ending == Ending::idle);
   }
+}
+
+Supervisor::Life Supervisor::live(std::uint64_t number) {
+  reload_asked_ = false;
+  unloaded_ = false;
+  Life life;
+  std::optional<Process> process;
+  try {
+    life.generation = start(process.emplace(options_.command), number);
+    life.ending = watch(*process, *life.generation);
+  } catch (const ConfigError& error) {
+    return {.reason = error.what()};
+  } catch (const std::exception& error) {
+    life.reason = error.what();
+  }
+  if (!process) return life;
+
+  unloaded_ = life.ending == Ending::idle;
+  Generation* const generation = life.generation.get();
+  if (generation != nullptr) generation->end("it is restarting");
+  process->kill(life.ending == Ending::fault ? kLastBreath : kGrace,
+                generation != nullptr ? generation->given_up.fd() : -1);
+  if (generation != nullptr) generation->killed.signal();
+  life.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), process->reap());
+  return life;
 }
 
 std::shared_ptr<Generation> Supervisor::start(Process& process, std::uint64_t number) {
@@ -130,7 +151,6 @@ std::shared_ptr<Generation> Supervisor::start(Process& process, std::uint64_t nu
     latest_ = generation;
   }
   latest_number_ = number;
-  unloaded_ = false;
   wanted_at_ = Clock::now();
   if (number == 1) first_attached_.set_value();
   return generation;
@@ -138,9 +158,9 @@ std::shared_ptr<Generation> Supervisor::start(Process& process, std::uint64_t nu
 
 Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline) {
   for (;;) {
-    if (auto report = read_report(process, number)) {
+    if (auto report = next_report(process, number)) {
       if (report->event == Report::Event::error) throw ConfigError(report->message);
-      if (report->event != event) throw std::runtime_error("it broke the child protocol: a line came out of turn");
+      if (report->event != event) throw std::runtime_error(kOutOfTurn);
       return std::move(*report);
     }
     std::array<pollfd, 3> fds = {
@@ -149,30 +169,36 @@ Report Supervisor::await_report(Process& process, std::uint64_t number, Report::
     wake_.clear();
     if (stopping_) throw std::runtime_error("the worker is stopping");
     if (Clock::now() >= deadline) throw std::runtime_error("it took longer than --load-timeout-s");
+    process.receive();
   }
 }
 
 Supervisor::Ending Supervisor::watch(Process& process, Generation& generation) {
+  log_errors(process, generation.number);
   for (;;) {
     wake_.clear();
     // Read before the lines, so that the error that explains an ending is logged first.
     const char* const end_reason = generation.end_reason;
-    while (const auto report = read_report(process, generation.number)) {
-      if (report->event != Report::Event::error)
-        throw std::runtime_error("it broke the child protocol: a line came out of turn");
-      log_error_("the drafter reports: {}", report->message);
-      if (report->kind != Report::Kind::request) throw std::runtime_error("it says that it cannot go on");
-    }
+    process.receive();
+    log_errors(process, generation.number);
     if (end_reason != nullptr) throw std::runtime_error(end_reason);
     if (stopping_) return Ending::stop;
     if (reload_asked_) return Ending::reload;
     const Time unload_at = options_.idle_unload == Duration{} ? kNever : wanted_at_.load() + options_.idle_unload;
     if (Clock::now() >= unload_at) return Ending::idle;
     std::array<pollfd, 4> fds = {{{wake_.fd(), POLLIN, 0},
-                                  {generation.ended.fd(), POLLIN, 0},
+                                  {generation.given_up.fd(), POLLIN, 0},
                                   {process.control_fd(), POLLIN, 0},
                                   {process.exit_fd(), POLLIN, 0}}};
     poll_until(fds, unload_at);
+  }
+}
+
+void Supervisor::log_errors(Process& process, std::uint64_t number) {
+  while (const auto report = next_report(process, number)) {
+    if (report->event != Report::Event::error) throw std::runtime_error(kOutOfTurn);
+    if (report->kind != Report::Kind::request) throw std::runtime_error("it cannot go on: " + report->message);
+    log_error_("the drafter failed: {}", report->message);
   }
 }
 

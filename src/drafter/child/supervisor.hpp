@@ -30,17 +30,21 @@ struct Generation {
   Generation(std::uint64_t count, Spec its_spec)
       : number(count), spec(std::move(its_spec)), mailbox(Mailbox::make_files(spec.geometry), spec.geometry) {}
 
-  /// Any thread may call it. `reason` is a literal, and the first one stays.
+  /// Rules out further calls. `reason` is a literal, and the first one stays.
   void end(const char* reason) {
     const char* none = nullptr;
-    if (end_reason.compare_exchange_strong(none, reason)) ended.signal();
+    end_reason.compare_exchange_strong(none, reason);
   }
 
   const std::uint64_t number;
   const Spec spec;
   const Mailbox mailbox;
+  const Time began = Clock::now();
   std::atomic<const char*> end_reason{nullptr};
-  Event ended;
+  /// From the data thread, which has ended the generation and waits for `killed`.
+  Event given_up;
+  /// From the supervisor: the process runs no more, so the rows that it was given may be overwritten.
+  Event killed;
   /// False also while a call is in progress.
   std::atomic<bool> last_call_succeeded{true};
   std::atomic<bool> has_drafted{false};
@@ -73,10 +77,21 @@ class Supervisor {
  private:
   enum class Ending { fault, reload, idle, stop };
 
+  struct Life {
+    /// Null if the child never became ready.
+    std::shared_ptr<Generation> generation;
+    Ending ending = Ending::fault;
+    /// Of a fault.
+    std::string reason;
+  };
+
   void run();
+  /// From spawning one child until it has exited.
+  Life live(std::uint64_t number);
   std::shared_ptr<Generation> start(Process& process, std::uint64_t number);
   Report await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline);
   Ending watch(Process& process, Generation& generation);
+  void log_errors(Process& process, std::uint64_t number);
   void pause_until(Time resume_at, bool until_wanted);
 
   ChildOptions options_;

@@ -101,7 +101,7 @@ std::uint32_t slot_of(nb::handle slot) { return whole<std::uint32_t>(slot, "slot
 nb::tuple wait_ready(PythonClient& self, nb::handle timeout_ms) {
   const auto timeout = from_ms<microseconds>(timeout_ms, "the timeout");
   const ClientStatus status = without_gil([&] { return Turn(self)->wait_ready(timeout); });
-  return nb::make_tuple(status.connected, status.disabled, status.detail);
+  return nb::make_tuple(status.connected, status.disabled, status.detail, status.last_failure);
 }
 
 void set_deadlines(PythonClient& self, nb::handle deadline_ms, nb::handle bulk_deadline_ms) {

@@ -74,6 +74,7 @@ class ClientStatus(NamedTuple):
     connected: bool
     disabled: bool
     detail: str
+    last_failure: str
 
 
 class Client:
@@ -129,11 +130,11 @@ class Client:
         deadline = time.monotonic() + timeout_s
         while True:
             left_ms = max(0, 1000 * (deadline - time.monotonic()))
-            connected, disabled, detail = self._client.wait_ready(min(left_ms, WAIT_SLICE_MS))
-            if connected:
+            status = ClientStatus(*self._client.wait_ready(min(left_ms, WAIT_SLICE_MS)))
+            if status.connected:
                 return
-            if disabled or left_ms == 0:
-                raise ConnectionError(detail)
+            if status.disabled or left_ms == 0:
+                raise ConnectionError(status.detail)
 
     def set_deadlines(self, deadline_ms: float, bulk_deadline_ms: float) -> None:
         self._client.set_deadlines(deadline_ms, bulk_deadline_ms)
