@@ -6,9 +6,11 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <limits>
+#include <memory>
 #include <span>
 
 #include "dspark/error.hpp"
@@ -20,6 +22,18 @@ namespace nb = nanobind;
 void bind_client(nb::module_& module);
 void bind_drafter(nb::module_& module);
 void bind_server(nb::module_& module);
+
+/// A forked copy of an object has none of its threads and shares its sockets, so it must be left as it is.
+struct DeleteUnlessForked {
+  template <typename T>
+  void operator()(T* object) const {
+    if (::getpid() == maker) delete object;
+  }
+  pid_t maker = ::getpid();
+};
+
+template <typename T>
+using Owned = std::unique_ptr<T, DeleteUnlessForked>;
 
 template <typename T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;

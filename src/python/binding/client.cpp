@@ -74,7 +74,7 @@ class PythonClient {
   explicit PythonClient(const nb::kwargs& given) {
     const ClientOptions options = client_options(given);
     const nb::gil_scoped_release released;
-    client_ = std::make_unique<Client>(options);
+    client_.reset(new Client(options));
   }
 
   void close() {
@@ -85,7 +85,7 @@ class PythonClient {
 
  private:
   std::mutex mutex_;
-  std::unique_ptr<Client> client_;
+  Owned<Client> client_;
 };
 
 using Turn = PythonClient::Turn;

@@ -134,7 +134,7 @@ class PythonServer {
       : drafter_(std::make_unique<PythonDrafter>(std::move(hosted))) {
     const ServerOptions options = server_options(given);
     const nb::gil_scoped_release released;
-    server_ = std::make_unique<Server>(options, *drafter_);
+    server_.reset(new Server(options, *drafter_));
   }
   PythonServer(const PythonServer&) = delete;
   PythonServer& operator=(const PythonServer&) = delete;
@@ -159,7 +159,7 @@ class PythonServer {
   }
 
   std::unique_ptr<PythonDrafter> drafter_;
-  std::unique_ptr<Server> server_;
+  Owned<Server> server_;
 };
 
 }  // namespace

@@ -151,6 +151,8 @@ class Client:
         """
         geometry = self.spec.geometry
         _check_rows(rows, geometry.row_bytes)
+        if first_pos < 0:
+            raise UsageError(f"first_pos is {first_pos}; positions start at 0")
         skipped = max(0, len(rows) - geometry.window)
         self._client.append(slot, first_pos + skipped, _bytes_of(rows[skipped:]).reshape(-1, geometry.row_bytes))
 

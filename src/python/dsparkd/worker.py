@@ -78,7 +78,6 @@ class Worker:
         )
         # The data thread must have stopped before the interpreter does. This also keeps the collector from closing it.
         atexit.register(self.close)
-        self._pid = os.getpid()
         self.spec = drafter.spec
         self.port = self._server.port()
         self.metrics_port = self._server.metrics_port() or None
@@ -93,8 +92,6 @@ class Worker:
 
     def close(self) -> None:
         """Waits for the request in progress. Closing twice does no harm."""
-        if os.getpid() != self._pid:  # A forked copy has none of the threads, and shares the sockets.
-            return
         self._server.close()
         atexit.unregister(self.close)
         _core.flush_log()

@@ -1,0 +1,1 @@
+dspark_test(sampler_test SOURCES sampler_test.cpp LINKS dspark_drafter test_allocations)
