@@ -143,6 +143,10 @@ void SimulatedWorld::deliver(const Request& request) {
 }
 
 SimulatedWorld::Message SimulatedWorld::answer(Bytes message) {
+  if (mishap("request is refused", 500)) {
+    const std::size_t bytes = seal_reply(load<protocol::Header>(message), FrameStatus::capacity, 0, reply_room_);
+    return {reply_room_.data(), reply_room_.data() + bytes};
+  }
   const auto begun = machine_.begin(message, reply_room_, now_ < drafter_back_at_);
   std::size_t reply_bytes = begun.reply_bytes;
   if (begun.next == worker::StateMachine::Next::begin_session) drafter_->begin_session(spec_.max_model_len, mode_);

@@ -87,6 +87,8 @@ class SimulatedEngine {
     std::int64_t end = 0;
     /// How many rows before `end` the client must still have.
     std::int64_t held_rows = 0;
+    /// Its last drafts came from fewer than that.
+    bool lost_rows = false;
   };
 
   static void require(bool holds, const char* complaint) {
@@ -187,13 +189,16 @@ class SimulatedEngine {
     ++(*census_)[to_string(drafts.outcome)];
     require(drafts.outcome != Outcome::disabled, "the client gives up");
     require(drafts.ids.empty() == (drafts.outcome != Outcome::drafted), "the drafts contradict the outcome");
+    Request& request = requests_[ask.slot];
+    const bool had_lost_rows = std::exchange(request.lost_rows, false);
     if (drafts.outcome != Outcome::drafted) return;
-    const Request& request = requests_[ask.slot];
     require(request.admitted, "a released slot gets drafts");
     require(drafts.window_rows <= request.held_rows, "the drafts rest on rows that the engine never gave");
     // A partial window must be right too, unless it is the count itself that was damaged.
     const bool full = drafts.window_rows == std::min<std::int64_t>(geometry().window, request.end);
     if (!full && world_.flipped_a_bit()) return;
+    request.lost_rows = drafts.window_rows < request.held_rows;
+    require(!had_lost_rows || !request.lost_rows, "rows that the worker lost are not sent again");
     ++(*census_)[full ? "full windows checked" : "partial windows checked"];
 
     WindowDigest digest;
