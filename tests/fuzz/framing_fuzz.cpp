@@ -93,6 +93,7 @@ void check_as_rdma_send(Bytes send) {
   REQUIRE(sizeof(ofl::Header) + range_count * sizeof(ofl::ReplyRange) + request.payload.size() == send.size());
   std::uint64_t room_bytes = 0;
   for (std::size_t i = 0; i < range_count; ++i) room_bytes += request.ranges.at(i).bytes;
+  REQUIRE(room_bytes == request.header.reply_capacity);
   const ofl::Header response = ofl::make_response(request.header, kLimits, request.payload.size(), {});
   REQUIRE(response.payload_bytes <= room_bytes && response.payload_bytes <= kLimits.reply_bytes);
   REQUIRE(ofl::answers(response, request.header) == (response.status == 0));

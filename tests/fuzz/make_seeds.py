@@ -11,13 +11,15 @@ from support.streams import framed
 TINY = wire.Geometry(1, (1, 2, 3, 4, 5), 4, 2, 40, 39, 3, 8, "00" * 32)
 
 
-def messages(mode):
+def messages(mode, trouble=0):
+    """`trouble` is the target's options for the second STEP."""
+
     def step(*entries):
         records = struct.pack("<qI4x", 42, 1) * len(entries) if mode == 2 else b""
         table = b"".join(entry.pack() for entry in entries) + records
         n_rows, offset = sum(entry.n_rows for entry in entries), (32 + len(table) + 63) // 64 * 64
         head = struct.pack("<QHHIII8x", 1, len(entries), mode, n_rows, TINY.row_bytes, offset)
-        return wire.STEP, (head + table).ljust(offset, b"\0") + bytes(n_rows * TINY.row_bytes)
+        return wire.STEP, (head + table).ljust(offset, b"\0") + wire.filler("", n_rows * TINY.row_bytes)
 
     run = [
         (wire.HELLO, TINY.hello()[:68] + struct.pack("<I", mode) + TINY.hello()[72:]),
@@ -28,7 +30,10 @@ def messages(mode):
         step(wire.Entry(0, 1, 0, 0, 5), wire.Entry(1, 1, 0, 1, 1), wire.Entry(2, 5, 11, 1, 12)),
         (wire.STATS, b""),
     ]
-    return b"".join(struct.pack("<BH", 1, 32 + len(body)) + wire.frame(op, 0, 0, body) for op, body in run)
+    return b"".join(
+        struct.pack("<BH", 1 | trouble * (i == 2), 32 + len(body)) + wire.frame(op, 0, 0, body)
+        for i, (op, body) in enumerate(run)
+    )
 
 
 def replies():
@@ -53,6 +58,7 @@ def framing():
     return {
         "stub": b"\2" + framed("tcp", b"no header") + framed("tcp", ping) + framed("tcp", bytes(300)) * 3,
         "ofl": b"\0" + opening + framed("o1tcp", ping) + framed("o1tcp", bytes(300), ofl_op=0) * 3,
+        "rdma-short-of-room": b"\0" + send + struct.pack("<QII", 1, 2, 10) * 2 + ping,
         "rdma": b"\0" + send + struct.pack("<QII", 1, 2, 40) * 2 + ping,
     }
 
@@ -68,7 +74,14 @@ def child_lines():
 SEEDS = {
     "child_lines": child_lines(),
     "framing": framing(),
-    "messages": {"greedy": messages(1), "sampled": messages(2)},
+    "messages": {
+        "greedy": messages(1),
+        "sampled": messages(2),
+        "away": messages(1, 2),
+        "throws": messages(1, 4),
+        "raves": messages(2, 8),
+        "restart": messages(1, 16),
+    },
     "replies": replies(),
 }
 
