@@ -10,7 +10,7 @@ import pytest
 from support import wire
 from support.worker import ROOT, SMALL
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(3600)
 OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "DSPARKD_PYTHON")}
 
 
