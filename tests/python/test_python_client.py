@@ -1,6 +1,8 @@
 """The binding of the client. tests/client has the library's own behaviour."""
 
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -141,3 +143,19 @@ def test_a_second_thread_is_refused_while_one_waits():
             client.close()
         go_on.set()
         assert waiting.result()[0].outcome == "drafted"
+
+
+def test_the_interpreter_exits_while_a_daemon_thread_waits():
+    script = """
+import contextlib, dsparkd, socket, threading
+mute, waited = socket.create_server(("127.0.0.1", 0)), threading.Event()
+client = dsparkd.Client(f"tcp://127.0.0.1:{mute.getsockname()[1]}", dsparkd.Spec(dsparkd.Geometry(hidden=8)))
+def wait():
+    while True:
+        with contextlib.suppress(ConnectionError):
+            client.wait_ready(0.001)
+        waited.set()
+threading.Thread(target=wait, daemon=True).start()
+waited.wait()
+"""
+    subprocess.run([sys.executable, "-c", script], timeout=PATIENCE_S, check=True)

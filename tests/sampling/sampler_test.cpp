@@ -66,9 +66,18 @@ TEST(Sampler, TokensFollowQWhicheverPartOfTheDrawChanges) {
   constexpr double kHighest = 61.1;
   const std::vector<float> logits = random_logits(48, 4);
   for (const double statistic : {
-           chi_square(logits, [](std::uint32_t i) { return Draw{protocol::sampling_key(1, 0, 1, i), 1, 1}; }),
-           chi_square(logits, [](std::uint64_t i) { return Draw{5, i, 1}; }),
-           chi_square(logits, [](std::int64_t i) { return Draw{5, 1, i}; }),
+           chi_square(logits,
+                      [](std::uint32_t i) {
+                        return Draw{protocol::sampling_key(1, 0, 1, i), 1, 1};
+                      }),
+           chi_square(logits,
+                      [](std::uint64_t i) {
+                        return Draw{5, i, 1};
+                      }),
+           chi_square(logits,
+                      [](std::int64_t i) {
+                        return Draw{5, 1, i};
+                      }),
        }) {
     EXPECT_GT(statistic, kLowest);
     EXPECT_LT(statistic, kHighest);

@@ -23,6 +23,25 @@ void bind_client(nb::module_& module);
 void bind_drafter(nb::module_& module);
 void bind_server(nb::module_& module);
 
+/// Lets other threads run Python while it lives.
+class GilReleased {
+ public:
+  GilReleased() = default;
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+  ~GilReleased() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // An interpreter that is exiting unwinds its daemon threads here, which would abort the process.
+      for (;;) ::pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 /// A forked copy of an object has none of its threads and shares its sockets, so it must be left as it is.
 struct DeleteUnlessForked {
   template <typename T>

@@ -73,13 +73,13 @@ class PythonClient {
 
   explicit PythonClient(const nb::kwargs& given) {
     const ClientOptions options = client_options(given);
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     client_.reset(new Client(options));
   }
 
   void close() {
     const Turn turn(*this);
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     client_.reset();
   }
 
@@ -92,7 +92,7 @@ using Turn = PythonClient::Turn;
 
 template <typename Call>
 auto without_gil(Call call) {
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   return call();
 }
 

@@ -43,14 +43,14 @@ void bind_child(nb::module_& module) {
   });
   module.def("host_drafter", [](nb::object hosted, std::uint64_t generation, std::int64_t spin_ms) {
     PythonDrafter drafter(std::move(hosted));
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     child::host_drafter(drafter, generation, std::chrono::milliseconds{spin_ms});
   });
 }
 
 void bind_log(nb::module_& module) {
   module.def("set_log_level", log::set_level);
-  module.def("flush_log", log::flush, nb::call_guard<nb::gil_scoped_release>());
+  module.def("flush_log", log::flush, nb::call_guard<GilReleased>());
   module.def("log_failed_entry", [](std::uint32_t slot, nb::handle error) {
     static log::Limited log_failure(log::Level::error);
     log_failure("the drafter failed on slot {}: {}", slot, traceback_of(error));

@@ -133,7 +133,7 @@ class PythonServer {
   PythonServer(nb::object hosted, const nb::kwargs& given)
       : drafter_(std::make_unique<PythonDrafter>(std::move(hosted))) {
     const ServerOptions options = server_options(given);
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     server_.reset(new Server(options, *drafter_));
   }
   PythonServer(const PythonServer&) = delete;
@@ -154,7 +154,7 @@ class PythonServer {
   void stop() {
     const auto drafter = std::move(drafter_);
     auto server = std::move(server_);
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     server.reset();
   }
 
