@@ -15,7 +15,7 @@ if(DSPARK_RDMA)
     message(FATAL_ERROR "rdma-core is missing. Install libibverbs-dev and librdmacm-dev, or pass -DDSPARK_RDMA=OFF.")
   endif()
   target_sources(dspark_transport PRIVATE
-    rdma/cm.cpp rdma/domain.cpp rdma/queue_pair.cpp
+    rdma/cm.cpp rdma/devices.cpp rdma/domain.cpp rdma/queue_pair.cpp
     rdma/rdma_connection.cpp rdma/rdma_service.cpp rdma/rdma_dialer.cpp rdma/rdma_link.cpp)
   target_link_libraries(dspark_transport PUBLIC PkgConfig::rdma)
 else()

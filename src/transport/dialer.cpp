@@ -31,9 +31,8 @@ Dialed Dialer::dial(Duration timeout, int cancel_fd) {
     // A fabric that swallows packets must not hold up the fallback for long.
     const Duration share = scheme == schemes.back() ? timeout : timeout / 5;
     try {
-      const Deadline deadline{Clock::now() + share, cancel_fd};
-      auto link = dial_scheme(scheme, deadline);
-      if (scheme == Scheme::o1rdma && !endpoint_.scheme) require_echo(*link, deadline);
+      auto link = dial_scheme(scheme, {Clock::now() + share, cancel_fd});
+      if (scheme == Scheme::o1rdma && !endpoint_.scheme) require_echo(*link, {Clock::now() + share, cancel_fd});
       return {std::move(link), failures.empty() ? name : fmt::format("{} ({})", name, failures)};
     } catch (const std::runtime_error& error) {
       failures += fmt::format("{}{}: {}", failures.empty() ? "" : "; ", name, error.what());

@@ -139,7 +139,7 @@ bool NetworkTransport::offer_rdma(const SocketAddress& address) {
   } catch (const std::runtime_error& error) {
     const bool asked_for = options_.rdma == RdmaUse::require || !options_.rdma_device.empty() || options_.gid_index;
     if (asked_for) throw ConfigError(fmt::format("cannot serve RDMA on {}: {}", address.text(), error.what()));
-    log::info("serving TCP only on {}: {}", address.text(), error.what());
+    log::info("serving TCP only on {}: {}", address.text(), split_once(error.what(), '\n').first);
     return false;
   }
 }

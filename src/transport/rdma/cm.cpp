@@ -1,6 +1,7 @@
 #include "transport/rdma/cm.hpp"
 
 #include "base/fd.hpp"
+#include "base/text.hpp"
 
 namespace dspark::transport::cm {
 
@@ -19,17 +20,19 @@ std::optional<Event> Channel::next_event() const {
   rdma_cm_event* raw = nullptr;
   if (rdma_get_cm_event(channel_.get(), &raw) != 0) return {};
   const Owned<rdma_cm_event> owner(raw);
-  Event event{raw->event, raw->status, raw->id, {}};
-  const rdma_conn_param& parameters = raw->param.conn;
-  if (parameters.private_data != nullptr && parameters.private_data_len >= sizeof(ConnectData)) {
-    const auto data = load<ConnectData>({static_cast<const std::byte*>(parameters.private_data), sizeof(ConnectData)});
-    if (data.magic == ConnectData{}.magic) event.data = data;
+  Event event{raw->event, raw->status, raw->id, {}, {}};
+  const Bytes sent(static_cast<const std::byte*>(raw->param.conn.private_data), raw->param.conn.private_data_len);
+  if (sent.size() < sizeof(ConnectData) || load<ConnectData>(sent).magic != ConnectData{}.magic) return event;
+  event.data = load<ConnectData>(sent);
+  if (event.type == RDMA_CM_EVENT_REJECTED && sent.size() >= sizeof(Rejection)) {
+    event.reason = printable(unpadded(load<Rejection>(sent).reason));
   }
   return event;
 }
 
-rdma_conn_param connection_parameters(const ConnectData& data) {
+rdma_conn_param connection_parameters(const ConnectData& data, std::uint32_t queue_pair_number) {
   rdma_conn_param parameters{};
+  parameters.qp_num = queue_pair_number;
   parameters.private_data = &data;
   parameters.private_data_len = sizeof data;
   parameters.retry_count = 7;

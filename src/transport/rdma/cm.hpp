@@ -10,19 +10,30 @@
 
 namespace dspark::transport::cm {
 
-/// The client's limits in a request, the same in an acceptance, and the worker's own in a rejection.
+/// What goes with a request, with its acceptance and, followed by a reason, with its rejection.
 struct ConnectData {
   std::array<char, 4> magic = {'D', 'S', 'R', '1'};
+  /// What the client asks for, which the worker repeats. A rejection has the worker's own.
   MessageLimits limits;
+  /// The sender's port's, as an ibv_mtu. On RoCE, librdmacm would take the client's without asking the worker.
+  std::uint32_t mtu = 0;
 };
-static_assert(sizeof(ConnectData) == 12);
+static_assert(sizeof(ConnectData) == 16);
+
+struct Rejection {
+  ConnectData data;
+  std::array<char, 128> reason{};
+};
+static_assert(sizeof(Rejection) <= 148, "all that InfiniBand carries in a rejection");
 
 /// An event with all that is needed of it copied out, since an id cannot be destroyed until its events are returned.
 struct Event {
   rdma_cm_event_type type;
   int status;
   rdma_cm_id* id;
+  /// Nothing if the peer is not one of ours.
   std::optional<ConnectData> data;
+  std::string reason;
 };
 
 class Channel {
@@ -40,6 +51,12 @@ class Channel {
 };
 
 /// The parameters of a request or an acceptance. They point to `data`.
-rdma_conn_param connection_parameters(const ConnectData& data);
+rdma_conn_param connection_parameters(const ConnectData& data, std::uint32_t queue_pair_number);
+
+/// A hint, which old kernels do not know.
+template <typename T>
+void set_option(rdma_cm_id& id, int option, T value) {
+  rdma_set_option(&id, RDMA_OPTION_ID, option, &value, sizeof value);
+}
 
 }  // namespace dspark::transport::cm

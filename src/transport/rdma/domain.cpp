@@ -4,55 +4,13 @@
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
-#include "transport/rdma/gid_table.hpp"
 
 namespace dspark::transport {
-namespace {
 
-RdmaPort read_port(ibv_context* device, std::uint8_t number) {
-  ibv_port_attr attributes{};
-  check(ibv_query_port(device, number, &attributes), "ibv_query_port");
-  RdmaPort port{std::string(device_name(device)),    number,
-                attributes.state == IBV_PORT_ACTIVE, attributes.link_layer == IBV_LINK_LAYER_ETHERNET,
-                128U << attributes.active_mtu,       {}};
-  for (std::uint32_t index = 0; index < static_cast<std::uint32_t>(attributes.gid_tbl_len); ++index) {
-    ibv_gid_entry entry{};
-    if (ibv_query_gid_ex(device, number, index, &entry, 0) != 0) continue;
-    const GidType type = entry.gid_type == IBV_GID_TYPE_ROCE_V2   ? GidType::roce_v2
-                         : entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? GidType::roce_v1
-                                                                  : GidType::infiniband;
-    port.gids.push_back({index, type, std::bit_cast<Ip>(entry.gid)});
-  }
-  return port;
-}
-
-}  // namespace
-
-std::vector<ibv_context*> open_devices() {
-  // Before Linux 5.12, a fork would leave the device writing to the child's copy of our pages.
-  [[maybe_unused]] static const int fork_safe = ibv_is_fork_initialized() == IBV_FORK_DISABLED ? ibv_fork_init() : 0;
-  int count = 0;
-  const Owned<ibv_context*> list(rdma_get_devices(&count));
-  if (!list || count == 0) throw std::runtime_error("this machine has no RDMA device (`dsparkd doctor` says more)");
-  return {list.get(), list.get() + count};
-}
-
-std::vector<RdmaPort> list_rdma_ports() {
-  std::vector<RdmaPort> ports;
-  for (ibv_context* device : open_devices()) {
-    ibv_device_attr attributes{};
-    if (ibv_query_device(device, &attributes) != 0) continue;  // It is being removed.
-    for (unsigned number = 1; number <= attributes.phys_port_cnt; ++number) {
-      ports.push_back(read_port(device, static_cast<std::uint8_t>(number)));
-    }
-  }
-  return ports;
-}
-
-Domain::Domain(ibv_context* device, const std::vector<MutableBytes>& buffers)
-    : domain_(own(ibv_alloc_pd(device), "ibv_alloc_pd")) {
+Domain::Domain(std::string_view device_name, const std::vector<MutableBytes>& buffers)
+    : device_(open_device(device_name)), domain_(own(ibv_alloc_pd(device()), "ibv_alloc_pd")) {
   ibv_device_attr attributes{};
-  check(ibv_query_device(device, &attributes), "ibv_query_device");
+  check(ibv_query_device(device(), &attributes), "ibv_query_device");
   max_gather_ = static_cast<std::size_t>(attributes.max_sge);
   for (const MutableBytes buffer : buffers) buffer_bytes_ += buffer.size();
   for (const MutableBytes buffer : buffers) {
@@ -77,26 +35,31 @@ Owned<ibv_mr> Domain::register_memory(MutableBytes buffer, unsigned access) cons
                                        memlock_advice(std::max(buffer_bytes_, buffer.size()) + kQueueAllowanceBytes)));
 }
 
-std::shared_ptr<const Domain> Domains::of(ibv_context* device) {
-  const std::vector<ibv_context*> present = open_devices();
-  std::erase_if(domains_, [&](const auto& domain) {
-    return std::find(present.begin(), present.end(), domain->device()) == present.end();
-  });
-  for (const auto& domain : domains_) {
-    if (domain->device() == device) return domain;
-  }
-  return domains_.emplace_back(std::make_shared<Domain>(device, buffers_));
-}
-
 std::shared_ptr<const Domain> Domains::named(std::string_view name) {
-  for (ibv_context* device : open_devices()) {
-    if (device_name(device) == name) return of(device);
+  drop_removed();
+  for (const auto& domain : domains_) {
+    if (device_name(domain->device()) == name) return domain;
   }
-  throw std::runtime_error(fmt::format("there is no RDMA device {}; `dsparkd doctor` lists them", name));
+  return domains_.emplace_back(std::make_shared<Domain>(name, buffers_));
 }
 
-void Domains::forget(const ibv_context* device) {
-  std::erase_if(domains_, [=](const auto& domain) { return domain->device() == device; });
+GidChoice Domains::find_gid(const Ip& ip, std::string_view device, std::optional<std::uint32_t> index) {
+  drop_removed();
+  // Opening every card of a machine is slow, and the address is nearly always on one that is open already.
+  try {
+    std::vector<RdmaPort> ports;
+    for (const auto& domain : domains_) std::ranges::move(read_ports(domain->device()), std::back_inserter(ports));
+    return choose_gid(ports, ip, device, index);
+  } catch (const std::runtime_error&) {
+    return choose_gid(list_rdma_ports(), ip, device, index);
+  }
+}
+
+void Domains::drop_removed() {
+  for (const auto& domain : domains_) {
+    if (notice_removal(domain->device())) domain->mark_removed();
+  }
+  std::erase_if(domains_, [](const auto& domain) { return domain->is_removed(); });
 }
 
 }  // namespace dspark::transport

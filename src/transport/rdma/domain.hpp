@@ -1,24 +1,19 @@
 #pragma once
 
-#include <string_view>
+#include <atomic>
 #include <vector>
 
 #include "base/bytes.hpp"
-#include "transport/rdma/verbs.hpp"
+#include "transport/rdma/devices.hpp"
 
 namespace dspark::transport {
-
-/// librdmacm's open devices. Using them for ofl as well lets both schemes share one registration.
-std::vector<ibv_context*> open_devices();
-
-inline std::string_view device_name(const ibv_context* device) { return ibv_get_device_name(device->device); }
 
 /// One device's protection domain, with the long-lived buffers registered.
 class Domain {
  public:
-  Domain(ibv_context* device, const std::vector<MutableBytes>& buffers);
+  Domain(std::string_view device_name, const std::vector<MutableBytes>& buffers);
 
-  [[nodiscard]] ibv_context* device() const { return domain_->context; }
+  [[nodiscard]] ibv_context* device() const { return device_.get(); }
   [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
   /// The most pieces that one SEND can gather.
   [[nodiscard]] std::size_t max_gather() const { return max_gather_; }
@@ -28,8 +23,14 @@ class Domain {
   /// For a buffer that lives as long as one connection.
   [[nodiscard]] Owned<ibv_mr> register_memory(MutableBytes buffer, unsigned access) const;
 
+  /// Not every driver fails the queue pairs of a device that it removes, and some wait until they are destroyed.
+  void mark_removed() { removed_.store(true, std::memory_order_relaxed); }
+  [[nodiscard]] bool is_removed() const { return removed_.load(std::memory_order_relaxed); }
+
  private:
+  Owned<ibv_context> device_;
   Owned<ibv_pd> domain_;
+  std::atomic<bool> removed_{false};
   std::size_t max_gather_ = 0;
   std::size_t buffer_bytes_ = 0;
   std::vector<Owned<ibv_mr>> regions_;
@@ -44,14 +45,16 @@ class Domains {
  public:
   explicit Domains(std::vector<MutableBytes> buffers) : buffers_(std::move(buffers)) {}
 
-  std::shared_ptr<const Domain> of(ibv_context* device);
+  /// Both throw std::runtime_error.
   std::shared_ptr<const Domain> named(std::string_view name);
-  /// Lets go of a device that is being removed.
-  void forget(const ibv_context* device);
+  /// `choose_gid` on the tables as they are now, since a link flap or an address change moves GIDs.
+  GidChoice find_gid(const Ip& ip, std::string_view device, std::optional<std::uint32_t> index);
+  /// Marks the domains whose device has gone, and lets go of them.
+  void drop_removed();
 
  private:
   std::vector<MutableBytes> buffers_;
-  std::vector<std::shared_ptr<const Domain>> domains_;
+  std::vector<std::shared_ptr<Domain>> domains_;
 };
 
 }  // namespace dspark::transport

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace dspark::transport {
@@ -30,8 +31,10 @@ GidChoice choose_gid(const std::vector<RdmaPort>& ports, const Ip& ip, std::stri
     for (const GidEntry& entry : port.gids) {
       has_v1 |= entry.gid == ip && entry.type == GidType::roce_v1;
       if (entry.gid != ip || entry.type != GidType::roce_v2) continue;
-      objection = find_objection(port, entry, device, index);
-      if (objection.empty()) return {port, entry};
+      const std::string found = find_objection(port, entry, device, index);
+      if (found.empty()) return {port, entry};
+      // With the address on several devices, what is wrong on the one that was asked for matters most.
+      if (objection.empty() || device == port.device) objection = found;
     }
   }
   if (objection.empty()) {
@@ -41,13 +44,23 @@ GidChoice choose_gid(const std::vector<RdmaPort>& ports, const Ip& ip, std::stri
   throw std::runtime_error(fmt::format("{} {}{}", to_string(ip), objection, describe_gids(ports)));
 }
 
+bool has_routable_gid(const std::vector<RdmaPort>& ports) {
+  const auto is_routable = [](const GidEntry& entry) {
+    const bool link_local = entry.gid[0] == 0xFE && (entry.gid[1] & 0xC0) == 0x80;
+    return entry.type == GidType::roce_v2 && !link_local;
+  };
+  return std::ranges::any_of(ports, [&](const RdmaPort& port) { return std::ranges::any_of(port.gids, is_routable); });
+}
+
 std::string describe_gids(const std::vector<RdmaPort>& ports) {
   static constexpr std::array<std::string_view, 3> kTypeNames = {"InfiniBand", "RoCE v1", "RoCE v2"};
   std::string table;
   for (const RdmaPort& port : ports) {
+    const std::string name = fmt::format("{} port {} ({})", port.device, port.number, port.active ? "up" : "down");
+    if (port.gids.empty()) table += fmt::format("\n  {} has no GID", name);
     for (const GidEntry& entry : port.gids) {
-      table += fmt::format("\n  {} port {} ({}) GID {}: {} {}", port.device, port.number, port.active ? "up" : "down",
-                           entry.index, kTypeNames.at(static_cast<std::size_t>(entry.type)), to_string(entry.gid));
+      table += fmt::format("\n  {} GID {}: {} {}", name, entry.index,
+                           kTypeNames.at(static_cast<std::size_t>(entry.type)), to_string(entry.gid));
     }
   }
   return table;

@@ -23,6 +23,10 @@ struct RdmaPort {
   std::uint32_t mtu_bytes = 0;
   /// Only the entries in use, so indices may have holes.
   std::vector<GidEntry> gids;
+  /// It is Ethernet too, but finds its peers without GIDs.
+  bool is_iwarp = false;
+
+  [[nodiscard]] bool is_roce() const { return is_ethernet && !is_iwarp; }
 };
 
 /// The ports of this machine as they are now. Throws std::runtime_error if there are none.
@@ -37,6 +41,9 @@ struct GidChoice {
 /// is none, throws std::runtime_error with the reason on its first line and then the table.
 GidChoice choose_gid(const std::vector<RdmaPort>& ports, const Ip& ip, std::string_view device,
                      std::optional<std::uint32_t> index);
+
+/// Whether some port has a RoCE v2 GID that is not link-local, as a worker on a wildcard address needs.
+bool has_routable_gid(const std::vector<RdmaPort>& ports);
 
 /// A line for each entry, each with a line break in front.
 std::string describe_gids(const std::vector<RdmaPort>& ports);

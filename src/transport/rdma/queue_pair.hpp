@@ -11,17 +11,21 @@ namespace dspark::transport {
 /// A reliable connected queue pair that has at most one receive and one chain of sends outstanding.
 class QueuePair {
  public:
-  /// With `id`, librdmacm connects it. Without, `connect` does.
-  QueuePair(std::shared_ptr<const Domain> domain, std::size_t max_gather, rdma_cm_id* id = nullptr);
+  QueuePair(std::shared_ptr<const Domain> domain, std::size_t max_gather);
 
-  /// Binds it to a port as ofl prescribes, and gives what the peer must know.
+  /// For o1rdma://. Binds it to a port, and gives what the peer must know.
   ofl::QueuePairAddress bind(const GidChoice& local, unsigned remote_access);
   void connect(const ofl::QueuePairAddress& peer, std::uint8_t traffic_class);
-  /// librdmacm's default is 655 ms.
-  void shorten_rnr_timer();
 
-  /// A failure to post shows as `error`.
-  void post_receive(std::optional<ibv_sge> into);
+  /// For rdma://. The same two steps, along the path that librdmacm has found. A traffic class of 0 keeps the path's.
+  void bind(rdma_cm_id& id);
+  void connect(rdma_cm_id& id, std::uint32_t peer_mtu, std::uint8_t traffic_class);
+  [[nodiscard]] std::uint32_t number() const { return pair_->qp_num; }
+  /// The port's, as an ibv_mtu. Known once it is bound.
+  [[nodiscard]] std::uint32_t mtu() const { return address_.mtu; }
+
+  /// `into` may be empty. A failure to post shows as `error`.
+  void post_receive(ibv_sge into);
   /// Posts the requests as one chain, inline where they fit. Only the last is signalled.
   void post_sends(std::span<ibv_send_wr> chain);
 
@@ -43,7 +47,8 @@ class QueuePair {
  private:
   enum class Work : std::uint64_t { receive, send };
 
-  void create(std::size_t max_gather, rdma_cm_id* id);
+  void create(std::size_t max_gather);
+  [[nodiscard]] ibv_mtu common_mtu(std::uint32_t peer_mtu) const;
   void modify(ibv_qp_attr attributes, int mask, const char* step);
 
   std::shared_ptr<const Domain> domain_;
@@ -51,7 +56,8 @@ class QueuePair {
   Owned<ibv_cq> completions_;
   Owned<ibv_qp> pair_;
   std::uint32_t max_inline_bytes_ = 0;
-  GidChoice local_;
+  std::uint8_t port_ = 0;
+  std::uint8_t gid_index_ = 0;
   ofl::QueuePairAddress address_;
   bool sending_ = false;
   std::optional<ibv_wc> received_;

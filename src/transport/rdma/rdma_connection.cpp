@@ -1,6 +1,5 @@
 #include "transport/rdma/rdma_connection.hpp"
 
-#include "transport/rdma/cm.hpp"
 #include "transport/rdma/queue_pair.hpp"
 
 namespace dspark::transport {
@@ -21,11 +20,9 @@ class RdmaConnection : public Connection {
   pollfd prepare_to_sleep() final { return {pair_.arm(), POLLIN, 0}; }
 
  protected:
-  /// `id` is null for ofl.
-  RdmaConnection(Scheme scheme, const std::string& peer, std::shared_ptr<const Domain> domain, Owned<rdma_cm_id> id)
-      : Connection(scheme, peer), id_(std::move(id)), pair_(std::move(domain), 1, id_.get()) {}
+  RdmaConnection(Scheme scheme, const std::string& peer, std::shared_ptr<const Domain> domain)
+      : Connection(scheme, peer), pair_(std::move(domain), 1) {}
 
-  [[nodiscard]] rdma_cm_id* id() const { return id_.get(); }
   QueuePair& pair() { return pair_; }
   /// Done before each reply, so that the next request never finds the receiver not ready.
   void post_receive() { pair_.post_receive(pair_.domain().piece(inbox())); }
@@ -37,7 +34,6 @@ class RdmaConnection : public Connection {
   [[nodiscard]] virtual MutableBytes inbox() const = 0;
   virtual bool parse(Bytes received, Incoming& incoming) = 0;
 
-  Owned<rdma_cm_id> id_;
   QueuePair pair_;
 };
 
@@ -45,8 +41,7 @@ class OflConnection final : public RdmaConnection {
  public:
   OflConnection(Socket& socket, const std::string& peer, const ofl::Hello& hello, std::shared_ptr<const Domain> domain,
                 const GidChoice& local, std::uint8_t traffic_class)
-      : RdmaConnection(Scheme::o1rdma, peer, std::move(domain), nullptr),
-        grant_(ofl::make_grant(hello, pair().bind(local, 0))) {
+      : RdmaConnection(Scheme::o1rdma, peer, std::move(domain)), grant_(ofl::make_grant(hello, pair().bind(local, 0))) {
     pair().connect(hello.queue_pair, traffic_class);
     socket_ = std::move(socket);
   }
@@ -105,10 +100,12 @@ class OflConnection final : public RdmaConnection {
 
 class CmConnection final : public RdmaConnection {
  public:
-  CmConnection(Owned<rdma_cm_id> request, const std::string& peer, MessageLimits granted,
-               std::shared_ptr<const Domain> domain)
-      : RdmaConnection(Scheme::rdma, peer, std::move(domain), std::move(request)), granted_(granted) {
-    id()->context = static_cast<Connection*>(this);
+  CmConnection(Owned<rdma_cm_id>& request, const std::string& peer, const cm::ConnectData& asked,
+               std::shared_ptr<const Domain> domain, std::uint8_t traffic_class)
+      : RdmaConnection(Scheme::rdma, peer, std::move(domain)), granted_(asked.limits) {
+    pair().connect(*request, asked.mtu, traffic_class);
+    id_ = std::move(request);
+    id_->context = static_cast<Connection*>(this);
   }
 
   void send(std::size_t reply_bytes, Duration /*spent*/) override {
@@ -125,10 +122,9 @@ class CmConnection final : public RdmaConnection {
  private:
   void on_start() override {
     post_receive();
-    const cm::ConnectData data{.limits = granted_};
-    rdma_conn_param parameters = cm::connection_parameters(data);
-    check(rdma_accept(id(), &parameters), "rdma_accept");
-    pair().shorten_rnr_timer();
+    const cm::ConnectData data{.limits = granted_, .mtu = pair().mtu()};
+    rdma_conn_param parameters = cm::connection_parameters(data, pair().number());
+    check(rdma_accept(id_.get(), &parameters), "rdma_accept");
   }
 
   [[nodiscard]] MutableBytes inbox() const override {
@@ -141,6 +137,7 @@ class CmConnection final : public RdmaConnection {
   }
 
   MessageLimits granted_;
+  Owned<rdma_cm_id> id_;
 };
 
 }  // namespace
@@ -151,9 +148,10 @@ std::unique_ptr<Connection> make_ofl_rdma_connection(Socket& socket, const std::
   return std::make_unique<OflConnection>(socket, peer, hello, std::move(domain), local, traffic_class);
 }
 
-std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id> id, const std::string& peer, MessageLimits granted,
-                                               std::shared_ptr<const Domain> domain) {
-  return std::make_unique<CmConnection>(std::move(id), peer, granted, std::move(domain));
+std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id>& request, const std::string& peer,
+                                               const cm::ConnectData& asked, std::shared_ptr<const Domain> domain,
+                                               std::uint8_t traffic_class) {
+  return std::make_unique<CmConnection>(request, peer, asked, std::move(domain), traffic_class);
 }
 
 }  // namespace dspark::transport

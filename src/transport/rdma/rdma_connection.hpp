@@ -3,6 +3,7 @@
 
 #include "transport/connection.hpp"
 #include "transport/ofl.hpp"
+#include "transport/rdma/cm.hpp"
 #include "transport/rdma/domain.hpp"
 #include "transport/rdma/gid_table.hpp"
 #include "transport/tcp/socket.hpp"
@@ -14,8 +15,9 @@ std::unique_ptr<Connection> make_ofl_rdma_connection(Socket& socket, const std::
                                                      std::shared_ptr<const Domain> domain, const GidChoice& local,
                                                      std::uint8_t traffic_class);
 
-/// Accepts the request when it is started. The id's context points to the connection.
-std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id> id, const std::string& peer, MessageLimits granted,
-                                               std::shared_ptr<const Domain> domain);
+/// The same for a request, which it accepts when it is started. The id's context then points to the connection.
+std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id>& request, const std::string& peer,
+                                               const cm::ConnectData& asked, std::shared_ptr<const Domain> domain,
+                                               std::uint8_t traffic_class);
 
 }  // namespace dspark::transport

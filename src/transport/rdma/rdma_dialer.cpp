@@ -12,21 +12,29 @@ int remaining_ms(const Deadline& deadline) {
   return static_cast<int>(std::clamp<std::int64_t>(whole_ms(deadline.at - Clock::now()), 1, 60'000));
 }
 
-/// Waits for the next event, and throws unless it is `expected`.
-cm::Event await(const cm::Channel& channel, rdma_cm_event_type expected, const Deadline& deadline) {
+/// Opening devices and pinning memory happen once and can be slow. Counted against a bare endpoint's short deadline,
+/// they would leave it on TCP.
+template <typename Work>
+auto off_the_clock(Deadline& deadline, Work work) {
+  const Time began = Clock::now();
+  auto result = work();
+  if (deadline.at != kNever) deadline.at += Clock::now() - began;
+  return result;
+}
+
+/// Waits for the next event, and throws unless it is one of those `expected`.
+cm::Event await(const cm::Channel& channel, std::initializer_list<rdma_cm_event_type> expected, std::string_view step,
+                const Deadline& deadline) {
   std::optional<cm::Event> event;
   while (!(event = channel.next_event())) {
-    if (deadline.wait_for({channel.fd(), POLLIN, 0})) continue;
-    throw std::runtime_error(fmt::format("no {} in time", rdma_event_str(expected)));
+    if (!deadline.wait_for({channel.fd(), POLLIN, 0})) throw std::runtime_error(fmt::format("{} timed out", step));
   }
-  if (event->type == expected) return *event;
+  if (std::ranges::count(expected, event->type) > 0) return *event;
   if (event->type != RDMA_CM_EVENT_REJECTED) {
-    throw std::runtime_error(fmt::format("{} ({}); is the address on an RDMA interface at both ends?",
+    throw std::runtime_error(fmt::format("{} gave {} ({}); is the address on an RDMA interface at both ends?", step,
                                          rdma_event_str(event->type), event->status));
   }
-  if (!event->data) throw std::runtime_error("rejected (is a worker serving rdma:// there?)");
-  throw std::runtime_error(fmt::format("refused (the worker's log says why; its limits are max_req={} and max_resp={})",
-                                       event->data->limits.request_bytes, event->data->limits.reply_bytes));
+  throw std::runtime_error(event->data ? "refused: " + event->reason : "rejected (is a worker serving rdma:// there?)");
 }
 
 class VerbsDialer final : public RdmaDialer {
@@ -37,52 +45,68 @@ class VerbsDialer final : public RdmaDialer {
         domains_({{const_cast<std::byte*>(shape.piece_memory.data()), shape.piece_memory.size()}}) {}
 
   std::unique_ptr<Link> dial(Scheme scheme, const Deadline& deadline) override {
-    open_devices();  // Without a device, says so before troubling the worker.
+    domains_.drop_removed();
+    list_device_names();  // Without a device, says so before troubling the worker.
     return scheme == Scheme::o1rdma ? dial_ofl(deadline) : dial_cm(deadline);
   }
 
  private:
-  std::unique_ptr<Link> dial_ofl(const Deadline& deadline) {
+  std::unique_ptr<RdmaLink> make_link(RdmaLink::Tether tether, std::string_view device, Deadline& deadline) {
+    const auto domain = off_the_clock(deadline, [&] { return domains_.named(device); });
+    return std::make_unique<RdmaLink>(std::move(tether), domain, shape_);
+  }
+
+  std::unique_ptr<Link> dial_ofl(Deadline deadline) {
     Socket socket = connect_socket(endpoint_, deadline);
+    const Ip ip = SocketAddress::local_of(socket.fd()).ip();
     const GidChoice local =
-        choose_gid(list_rdma_ports(), SocketAddress::local_of(socket.fd()).ip(), endpoint_.device, endpoint_.gid_index);
-    auto link = std::make_unique<RdmaLink>(RdmaLink::Tether{std::move(socket), {}, nullptr},
-                                           domains_.named(local.port.device), shape_);
+        off_the_clock(deadline, [&] { return domains_.find_gid(ip, endpoint_.device, endpoint_.gid_index); });
+    auto link = make_link({std::move(socket), {}, nullptr}, local.port.device, deadline);
     const ofl::QueuePairAddress ours = link->pair().bind(local, IBV_ACCESS_REMOTE_WRITE);
     link->post_receive();
     const ofl::Handshake hello = ofl::make_hello(ofl::Backend::rdma, shape_.service, shape_.limits, ours);
-    link->pair().connect(shake_hands(link->tether().socket, hello, deadline).queue_pair, 0);
+    link->pair().connect(shake_hands(link->tether().socket, hello, deadline).queue_pair, endpoint_.traffic_class);
     return link;
   }
 
-  std::unique_ptr<Link> dial_cm(const Deadline& deadline) {
-    RdmaLink::Tether tether{{}, cm::Channel(), nullptr};
-    tether.id = tether.channel->make_id();
-    rdma_cm_id* const id = tether.id.get();
+  [[nodiscard]] RdmaLink::Tether find_route(const Deadline& deadline) {
     SocketAddress worker = endpoint_.worker.resolve().front();
     if (worker.is_loopback()) throw std::runtime_error("a loopback address has no RDMA device");
-    check(rdma_resolve_addr(id, endpoint_.bind ? endpoint_.bind->get() : nullptr, worker.get(), remaining_ms(deadline)),
-          "finding the RDMA device for the address");
-    await(*tether.channel, RDMA_CM_EVENT_ADDR_RESOLVED, deadline);
-    if (!endpoint_.device.empty() && endpoint_.device != device_name(id->verbs)) {
+    RdmaLink::Tether tether{{}, cm::Channel(), nullptr};
+    tether.id = tether.channel->make_id();
+    rdma_cm_id& id = *tether.id;
+    check(
+        rdma_resolve_addr(&id, endpoint_.bind ? endpoint_.bind->get() : nullptr, worker.get(), remaining_ms(deadline)),
+        "finding the RDMA device for the address");
+    await(*tether.channel, {RDMA_CM_EVENT_ADDR_RESOLVED}, "resolving the address", deadline);
+    if (!endpoint_.device.empty() && endpoint_.device != device_name(id.verbs)) {
       throw std::runtime_error(fmt::format("the route is through {}, not {}; give bind= an address of that device",
-                                           device_name(id->verbs), endpoint_.device));
+                                           device_name(id.verbs), endpoint_.device));
     }
-    // By default a lost packet is sent again only after a second or so.
-    std::uint8_t ack_timeout = 14;
-    rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &ack_timeout, sizeof ack_timeout);
-    check(rdma_resolve_route(id, remaining_ms(deadline)), "rdma_resolve_route");
-    await(*tether.channel, RDMA_CM_EVENT_ROUTE_RESOLVED, deadline);
+    if (endpoint_.traffic_class != 0) cm::set_option(id, RDMA_OPTION_ID_TOS, endpoint_.traffic_class);
+    check(rdma_resolve_route(&id, remaining_ms(deadline)), "rdma_resolve_route");
+    await(*tether.channel, {RDMA_CM_EVENT_ROUTE_RESOLVED}, "resolving the route", deadline);
+    return tether;
+  }
 
-    auto link = std::make_unique<RdmaLink>(std::move(tether), domains_.of(id->verbs), shape_);
+  std::unique_ptr<Link> dial_cm(Deadline deadline) {
+    RdmaLink::Tether tether = find_route(deadline);
+    rdma_cm_id& id = *tether.id;
+    auto link = make_link(std::move(tether), device_name(id.verbs), deadline);
+    QueuePair& pair = link->pair();
+    pair.bind(id);
     link->post_receive();
-    const cm::ConnectData data{.limits = shape_.limits};
-    rdma_conn_param parameters = cm::connection_parameters(data);
-    check(rdma_connect(id, &parameters), "rdma_connect");
-    if (!await(*link->tether().channel, RDMA_CM_EVENT_ESTABLISHED, deadline).data) {
-      throw std::runtime_error("the peer is not an rdma:// worker");
-    }
-    link->pair().shorten_rnr_timer();
+    const cm::ConnectData data{.limits = shape_.limits, .mtu = pair.mtu()};
+    rdma_conn_param parameters = cm::connection_parameters(data, pair.number());
+    check(rdma_connect(&id, &parameters), "rdma_connect");
+
+    const cm::Event answer = await(*link->tether().channel, {RDMA_CM_EVENT_CONNECT_RESPONSE, RDMA_CM_EVENT_ESTABLISHED},
+                                   "connecting", deadline);
+    if (!answer.data) throw std::runtime_error("the peer is not an rdma:// worker");
+    // iWARP has connected the queue pair by itself.
+    if (answer.type == RDMA_CM_EVENT_ESTABLISHED) return link;
+    pair.connect(id, answer.data->mtu, endpoint_.traffic_class);
+    check(rdma_establish(&id), "rdma_establish");
     return link;
   }
 

@@ -21,15 +21,14 @@ RdmaLink::RdmaLink(Tether tether, const std::shared_ptr<const Domain>& domain, c
       outbox_region_(domain->register_memory(outbox_.bytes(), 0)),
       inbox_region_(domain->register_memory(
           inbox_.bytes(), is_ofl() ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_LOCAL_WRITE)),
-      pair_(domain, max_gather_, tether_.id.get()) {
+      pair_(domain, max_gather_) {
   gather_.reserve(max_gather_);
 }
 
 void RdmaLink::post_receive() {
   if (std::exchange(receive_posted_, true)) return;
   // ofl's reply is written to memory, and its receive only carries the immediate.
-  pair_.post_receive(is_ofl() ? std::nullopt
-                              : std::optional(piece_of(*inbox_region_, inbox_.bytes().subspan(kReplyOffset))));
+  pair_.post_receive(is_ofl() ? ibv_sge{} : piece_of(*inbox_region_, inbox_.bytes().subspan(kReplyOffset)));
 }
 
 std::size_t RdmaLink::write_ofl_header(const Call& call) {
@@ -49,6 +48,10 @@ std::size_t RdmaLink::write_ofl_header(const Call& call) {
 }
 
 bool RdmaLink::begin(const Call& call) {
+  if (call.message_bytes() > limits().request_bytes) {
+    fail("the request is larger than max_req");
+    return true;
+  }
   std::size_t copied_bytes = is_ofl() ? write_ofl_header(call) : 0;
   const auto copy_in = [&](Bytes bytes) {
     copy_bytes(bytes, outbox_.bytes().subspan(copied_bytes));

@@ -1,8 +1,7 @@
 #include "transport/rdma/rdma_service.hpp"
 
-#include <list>
-
 #include "base/log.hpp"
+#include "base/text.hpp"
 #include "transport/rdma/cm.hpp"
 #include "transport/rdma/rdma_connection.hpp"
 
@@ -13,7 +12,8 @@ using namespace std::chrono_literals;
 
 constexpr int kBacklog = 64;
 constexpr int kEventsPerTurn = 32;
-constexpr Duration kRetryInterval = 500ms;
+/// The kernel sends no event when an address moves, nor to a wildcard listener when a device goes.
+constexpr Duration kSurveyInterval = 1s;
 
 class VerbsService final : public RdmaService {
  public:
@@ -22,36 +22,35 @@ class VerbsService final : public RdmaService {
 
   std::vector<Scheme> offer(const SocketAddress& address) override {
     const std::vector<RdmaPort> ports = list_rdma_ports();
-    std::vector<Scheme> schemes;
-    std::string no_ofl;
     try {
       register_for_ofl(ports, address);
-      schemes.push_back(Scheme::o1rdma);
     } catch (const std::runtime_error& error) {
-      // Only InfiniBand and iWARP are expected to do without a GID for the address.
-      if (options_.gid_index || address.is_loopback()) throw;
-      no_ofl = error.what();
+      // Only InfiniBand and iWARP can do without a GID for the address.
+      if (options_.gid_index || address.is_loopback() || std::ranges::all_of(ports, &RdmaPort::is_roce)) throw;
+      listeners_.push_back({address, listen(address)});
+      next_survey_ = Clock::now() + kSurveyInterval;
+      log::info("o1rdma:// is not served on {}: {}", address.text(), split_once(error.what(), '\n').first);
+      return {Scheme::rdma};
     }
+    next_survey_ = Clock::now() + kSurveyInterval;
     try {
-      listen(listeners_.emplace_back(Listener{address, nullptr}));
-      schemes.push_back(Scheme::rdma);
+      listeners_.push_back({address, listen(address)});
+      return {Scheme::o1rdma, Scheme::rdma};
     } catch (const std::runtime_error& error) {
-      listeners_.pop_back();
-      if (schemes.empty()) throw std::runtime_error(no_ofl);
       log::warn("rdma:// is not served on {}: {}", address.text(), error.what());
+      return {Scheme::o1rdma};
     }
-    return schemes;
   }
 
   std::unique_ptr<Connection> accept_ofl(Socket& socket, const std::string& peer, const ofl::Hello& hello) override {
-    // Looked up afresh, because a link flap or an address change moves GIDs.
-    const GidChoice local = choose(list_rdma_ports(), SocketAddress::local_of(socket.fd()));
+    const GidChoice local =
+        domains_.find_gid(SocketAddress::local_of(socket.fd()).ip(), options_.rdma_device, options_.gid_index);
     return make_ofl_rdma_connection(socket, peer, hello, domains_.named(local.port.device), local,
                                     options_.traffic_class);
   }
 
   [[nodiscard]] int event_fd() const override { return channel_ ? channel_->fd() : -1; }
-  [[nodiscard]] Time next_retry() const override { return next_retry_; }
+  [[nodiscard]] Time next_retry() const override { return next_survey_; }
 
   std::vector<std::unique_ptr<Connection>> handle_events() override {
     std::vector<std::unique_ptr<Connection>> arrivals;
@@ -64,7 +63,7 @@ class VerbsService final : public RdmaService {
         arrivals.push_back(std::move(connection));
       }
     }
-    if (Clock::now() >= next_retry_) listen_again();
+    if (Clock::now() >= next_survey_) survey();
     return arrivals;
   }
 
@@ -75,60 +74,74 @@ class VerbsService final : public RdmaService {
     Owned<rdma_cm_id> id;
   };
 
-  [[nodiscard]] GidChoice choose(const std::vector<RdmaPort>& ports, const SocketAddress& local) const {
-    return choose_gid(ports, local.ip(), options_.rdma_device, options_.gid_index);
+  /// Registering takes long and may fail, so it is done before any peer asks.
+  void register_for_wildcard() {
+    if (!options_.rdma_device.empty()) {
+      domains_.named(options_.rdma_device);
+      return;
+    }
+    for (const std::string& name : list_device_names()) domains_.named(name);
   }
 
   void register_for_ofl(const std::vector<RdmaPort>& ports, const SocketAddress& address) {
     if (!address.is_wildcard()) {
-      domains_.named(choose(ports, address).port.device);
-    } else if (!options_.rdma_device.empty()) {
-      domains_.named(options_.rdma_device);
+      domains_.named(choose_gid(ports, address.ip(), options_.rdma_device, options_.gid_index).port.device);
+    } else if (has_routable_gid(ports)) {
+      register_for_wildcard();
     } else {
-      for (const RdmaPort& port : ports) domains_.named(port.device);
-    }
-    if (std::none_of(ports.begin(), ports.end(), [](const RdmaPort& port) { return port.is_ethernet; })) {
-      throw std::runtime_error("o1rdma:// needs RoCE v2");
+      throw std::runtime_error("no RoCE v2 GID has an IP address; give the RDMA interface one" + describe_gids(ports));
     }
   }
 
   std::shared_ptr<const Domain> domain_for(const rdma_cm_id& id) {
-    if (!options_.rdma_device.empty() && options_.rdma_device != device_name(id.verbs)) {
-      throw std::runtime_error(
-          fmt::format("the address is on {}, not on {}", device_name(id.verbs), options_.rdma_device));
+    if (id.verbs == nullptr) throw std::runtime_error("no RDMA device has the address");
+    const std::string_view device = device_name(id.verbs);
+    if (!options_.rdma_device.empty() && options_.rdma_device != device) {
+      throw std::runtime_error(fmt::format("the address is on {}, not on {}", device, options_.rdma_device));
     }
-    return domains_.of(id.verbs);
+    return domains_.named(device);
   }
 
-  void listen(Listener& listener) {
+  Owned<rdma_cm_id> bind(SocketAddress address) {
     if (!channel_) channel_.emplace();
     Owned<rdma_cm_id> id = channel_->make_id();
-    int only_this_family = 1;
-    rdma_set_option(id.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &only_this_family, sizeof only_this_family);
-    // Accepted connections inherit it.
-    rdma_set_option(id.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &options_.traffic_class,
-                    sizeof options_.traffic_class);
-    check(rdma_bind_addr(id.get(), listener.address.get()), "rdma_bind_addr");
-    if (id->verbs != nullptr) {
-      domain_for(*id);
-    } else if (!options_.rdma_device.empty()) {
-      domains_.named(options_.rdma_device);
-    } else {
-      for (ibv_context* device : open_devices()) domains_.of(device);
-    }
-    check(rdma_listen(id.get(), kBacklog), "rdma_listen");
-    listener.id = std::move(id);
+    cm::set_option(*id, RDMA_OPTION_ID_AFONLY, 1);
+    check(rdma_bind_addr(id.get(), address.get()), "binding to the address on an RDMA device");
+    return id;
   }
 
-  void listen_again() {
-    next_retry_ = kNever;
+  Owned<rdma_cm_id> listen(const SocketAddress& address) {
+    Owned<rdma_cm_id> id = bind(address);
+    if (address.is_wildcard()) {
+      register_for_wildcard();
+    } else {
+      domain_for(*id);
+    }
+    // On iWARP, accepted connections inherit it.
+    if (options_.traffic_class != 0) cm::set_option(*id, RDMA_OPTION_ID_TOS, options_.traffic_class);
+    check(rdma_listen(id.get(), kBacklog), "rdma_listen");
+    return id;
+  }
+
+  static void stop_listening(Listener& listener, std::string_view cause) {
+    if (listener.id) log::warn("rdma://{} is not served for now: {}", listener.address.text(), cause);
+    listener.id.reset();
+  }
+
+  /// Lets go of removed devices, and keeps each listener on the device that has its address now.
+  void survey() {
+    next_survey_ = Clock::now() + kSurveyInterval;
+    domains_.drop_removed();
     for (Listener& listener : listeners_) {
-      if (listener.id) continue;
+      SocketAddress any_port = listener.address;
+      any_port.set_port(0);
       try {
-        listen(listener);
+        if (listener.id && bind(any_port)->verbs == listener.id->verbs) continue;
+        stop_listening(listener, "its address has moved to another device");
+        listener.id = listen(listener.address);
         log::info("rdma://{} is served again", listener.address.text());
-      } catch (const std::runtime_error&) {
-        next_retry_ = Clock::now() + kRetryInterval;
+      } catch (const std::runtime_error& error) {
+        stop_listening(listener, error.what());
       }
     }
   }
@@ -141,14 +154,15 @@ class VerbsService final : public RdmaService {
       if (!event.data) throw std::runtime_error("it is not an rdma:// client of this protocol");
       const MessageLimits asked = event.data->limits;
       if (asked.request_bytes > limits_.request_bytes || asked.reply_bytes > limits_.reply_bytes) {
-        throw std::runtime_error("it asks for larger messages than this worker's geometry needs");
+        throw std::runtime_error(fmt::format("max_req={} and max_resp={} exceed this worker's {} and {}",
+                                             asked.request_bytes, asked.reply_bytes, limits_.request_bytes,
+                                             limits_.reply_bytes));
       }
-      auto domain = domain_for(*id);
-      return make_cm_connection(std::move(id), peer.text(), asked, std::move(domain));
+      return make_cm_connection(id, peer.text(), *event.data, domain_for(*id), options_.traffic_class);
     } catch (const std::runtime_error& error) {
       log_refusal_("refused rdma://{}: {}", peer.text(), error.what());
-      const cm::ConnectData ours{.limits = limits_};
-      if (id) rdma_reject(id.get(), &ours, sizeof ours);
+      const cm::Rejection rejection{{.limits = limits_}, padded<sizeof cm::Rejection::reason>(error.what())};
+      rdma_reject(id.get(), &rejection, sizeof rejection);
       return nullptr;
     }
   }
@@ -156,13 +170,10 @@ class VerbsService final : public RdmaService {
   /// Anything but "established" means the end of a connection, or that a listener's address or device went away.
   void handle_change(const cm::Event& event) {
     if (event.type == RDMA_CM_EVENT_ESTABLISHED) return;
-    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) domains_.forget(event.id->verbs);
+    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || event.type == RDMA_CM_EVENT_ADDR_CHANGE) next_survey_ = {};
     if (event.id->context != nullptr) static_cast<Connection*>(event.id->context)->hang_up();
     for (Listener& listener : listeners_) {
-      if (listener.id.get() != event.id) continue;
-      log::warn("rdma://{} is not served for now: {}", listener.address.text(), rdma_event_str(event.type));
-      listener.id.reset();
-      next_retry_ = Clock::now() + kRetryInterval;
+      if (listener.id.get() == event.id) stop_listening(listener, rdma_event_str(event.type));
     }
   }
 
@@ -170,9 +181,9 @@ class VerbsService final : public RdmaService {
   AllowList allow_;
   MessageLimits limits_;
   std::optional<cm::Channel> channel_;
-  std::list<Listener> listeners_;
+  std::vector<Listener> listeners_;
   Domains domains_;
-  Time next_retry_ = kNever;
+  Time next_survey_ = kNever;
   log::Limited log_refusal_{log::Level::warn};
 };
 

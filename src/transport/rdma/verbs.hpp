@@ -10,7 +10,8 @@
 namespace dspark::transport {
 
 struct VerbsDeleter {
-  void operator()(ibv_context** list) const { rdma_free_devices(list); }
+  void operator()(ibv_device** list) const { ibv_free_device_list(list); }
+  void operator()(ibv_context* device) const { ibv_close_device(device); }
   void operator()(ibv_pd* domain) const { ibv_dealloc_pd(domain); }
   void operator()(ibv_mr* region) const { ibv_dereg_mr(region); }
   void operator()(ibv_comp_channel* channel) const { ibv_destroy_comp_channel(channel); }
