@@ -72,13 +72,13 @@ def generate(
     `logits_processor`, which runs after the temperature. The client's deadlines are refitted every round, up to
     `max_deadline_ms`. `on_round` sees the prefill and then each round as it ends.
     """
-    text = _prompt_tokens(input_ids)
+    text = _prompt_tokens(input_ids, model.config.get_text_config().vocab_size)
     if max_new_tokens < 1 or max_deadline_ms < 1 or not 0 <= temperature < math.inf:
         raise ValueError("max_new_tokens and max_deadline_ms must be at least 1, and temperature finite and 0 or more")
     generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
     policy = Policy(temperature, logits_processor, generator, _eos_tokens(model, eos_token_id))
     target = Target(model, client.spec.geometry.num_spec if client else 0)
-    prompt_length, end = len(text), len(text) + max_new_tokens
+    end = len(text) + max_new_tokens
     rounds: list[Round] = []
 
     with ExitStack() as stack:
@@ -94,9 +94,11 @@ def generate(
             start = time.perf_counter()
             logits = target.extend([text[-1], *(draft.token for draft in drafts)]) if rounds else target.prefill(text)
             accepted = policy.verify(text, logits, drafts)
-            target.roll_back(len(drafts) - accepted)
+            # The newest token is the next anchor and has no row yet, even if it is a draft that ended the text.
+            unused = len(drafts) - (len(text) - 1 - known)
+            target.roll_back(unused)
             if remote:
-                remote.commit(1 + accepted if rounds else prompt_length)
+                remote.commit(len(text) - 1, unused)
             target_ms = 1000 * (time.perf_counter() - start)
             rounds.append(Round(tuple(text[known:]), len(drafts), accepted, outcome, draft_ms, target_ms))
             if on_round:
@@ -104,10 +106,12 @@ def generate(
     return Generation(torch.tensor([text], device=model.device), rounds[0], tuple(rounds[1:]))
 
 
-def _prompt_tokens(input_ids: Tensor | Sequence[int]) -> list[int]:
+def _prompt_tokens(input_ids: Tensor | Sequence[int], vocab_size: int) -> list[int]:
     ids = torch.as_tensor(input_ids)
     if ids.numel() == 0 or ids.is_floating_point() or ids.shape not in ((ids.numel(),), (1, ids.numel())):
         raise ValueError(f"input_ids must be the token ids of one prompt, [n] or [1, n], not {ids.dtype}{[*ids.shape]}")
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ValueError(f"input_ids has tokens outside the model's vocabulary of {vocab_size}; use its own tokenizer")
     return ids.flatten().tolist()
 
 

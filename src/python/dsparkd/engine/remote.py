@@ -38,18 +38,21 @@ class RemoteDrafter(ExitStack):
         self._deadline = Deadline(max_deadline_ms)
         self._anchor_pos = 0
         self._verified = 0
+        geometry = client.spec.geometry
         with ExitStack() as undo:
-            self._taps = undo.enter_context(Taps(model, client.spec.geometry.taps))
+            self._taps = undo.enter_context(Taps(model, geometry.taps, max(geometry.window, 1 + geometry.num_spec)))
             client.admit(slot)
             undo.callback(client.release, slot)
             self.push(undo.pop_all())
 
-    def commit(self, kept: int) -> None:
-        """Queues the rows of the first `kept` tokens of the target's last pass. The rest were rejected drafts."""
-        rows = self._taps.take()[0, :kept]
-        if self._anchor_pos + kept <= self._client.spec.max_model_len:
-            self._client.append(self._slot, self._anchor_pos, rows)
-        self._anchor_pos += kept
+    def commit(self, anchor_pos: int, unused: int) -> None:
+        """Queues the rows of the target's last pass up to the new anchor. Its last `unused` rows lie beyond that."""
+        self._anchor_pos = anchor_pos
+        rows = self._taps.take()[0]
+        kept, window = len(rows) - unused, self._client.spec.geometry.window
+        if anchor_pos <= self._client.spec.max_model_len:
+            for start in range(0, kept, window):
+                self._client.append(self._slot, anchor_pos - kept + start, rows[start:kept][:window])
 
     def propose(self, anchor_token: int, limit: int) -> Proposal:
         """At most `limit` drafts to follow the anchor; none while the worker is away."""

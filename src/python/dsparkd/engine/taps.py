@@ -27,19 +27,21 @@ class Taps(ExitStack):
     """Hooks on the residual stream as it leaves the given layers, for the length of a `with` block.
 
     `output_hidden_states` would keep every layer alive, and would hand over the last one after the final norm.
+    Of each pass only the last `max_positions` are kept, so that a long prompt costs no more than a short one.
     """
 
-    def __init__(self, model: PreTrainedModel, layer_ids: Sequence[int]) -> None:
+    def __init__(self, model: PreTrainedModel, layer_ids: Sequence[int], max_positions: int | None = None) -> None:
         super().__init__()
         layers = decoder_layers(model)
         if not all(EMBEDDING_TAP <= layer_id < len(layers) for layer_id in layer_ids):
             raise ValueError(f"the drafter taps layers {list(layer_ids)}, but the target has only {len(layers)}")
+        self._kept = slice(-max_positions if max_positions else None, None)
         self._passes: list[list[Tensor]] = [[] for _ in layer_ids]
         for states, layer_id in zip(self._passes, layer_ids, strict=True):
             if layer_id == EMBEDDING_TAP:
-                hook = layers[0].register_forward_pre_hook(partial(_keep_input, states), with_kwargs=True)
+                hook = layers[0].register_forward_pre_hook(partial(self._keep_input, states), with_kwargs=True)
             else:
-                hook = layers[layer_id].register_forward_hook(partial(_keep_output, states))
+                hook = layers[layer_id].register_forward_hook(partial(self._keep_output, states))
             self.callback(hook.remove)
 
     def take(self) -> Tensor:
@@ -49,15 +51,12 @@ class Taps(ExitStack):
             states.clear()
         return torch.cat(taps, dim=-1)
 
+    def _keep_input(self, states: list[Tensor], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._keep(states, args[0] if args else kwargs["hidden_states"])
 
-def _keep(states: list[Tensor], hidden: Tensor) -> None:
-    # A copy even in bfloat16, since some families add to the residual stream in place.
-    states.append(hidden.detach().to(torch.bfloat16, copy=True))
+    def _keep_output(self, states: list[Tensor], _: nn.Module, _args: tuple[Any, ...], output: Any) -> None:
+        self._keep(states, output if isinstance(output, Tensor) else output[0])
 
-
-def _keep_input(states: list[Tensor], _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    _keep(states, args[0] if args else kwargs["hidden_states"])
-
-
-def _keep_output(states: list[Tensor], _layer: nn.Module, _args: tuple[Any, ...], output: Any) -> None:
-    _keep(states, output if isinstance(output, Tensor) else output[0])
+    def _keep(self, states: list[Tensor], hidden: Tensor) -> None:
+        # A copy even in bfloat16, since some families add to the residual stream in place.
+        states.append(hidden.detach()[:, self._kept].to(torch.bfloat16, copy=True))

@@ -14,14 +14,17 @@ class Target:
     def __init__(self, model: PreTrainedModel, max_drafts: int) -> None:
         self._model = model
         self._max_drafts = max_drafts
+        self._parameters = inspect.signature(model.forward).parameters
+        # Under any other name the cache would vanish into **kwargs, and each token would be decoded without context.
+        if model.config.is_encoder_decoder or "cache" not in self._parameters:
+            raise ValueError(f"{type(model).__name__} is not a causal language model whose forward takes a `cache`")
         self._cache = DynamicCache(config=model.config)
         if max_drafts and not self._cache.is_croppable:
             raise ValueError(f"the cache of {type(model).__name__} cannot be rolled back, so it cannot verify drafts")
 
     def prefill(self, prompt: Sequence[int]) -> Tensor:
         """The logits after the prompt's last token, as [1, vocabulary]."""
-        can_skip = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        logits = self.extend(prompt, **({"logits_to_keep": 1} if can_skip else {}))[-1:]
+        logits = self.extend(prompt, **({"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {}))[-1:]
         # Sliding and recurrent layers now keep what a rollback needs. Any earlier, they would keep the whole prompt.
         self._cache.activate_past_recording(recurrent_states_to_keep=self._max_drafts)  # type: ignore[no-untyped-call]
         return logits

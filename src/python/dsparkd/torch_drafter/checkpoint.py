@@ -35,7 +35,11 @@ class Checkpoint:
         self._is_local = Path(source).is_dir()
         if not self._is_local and not HUB_ID.fullmatch(source):
             raise ConfigError(f"{source} is neither a checkpoint folder nor a Hugging Face id such as OWNER/NAME")
+        self._revision: str | None = None
         self._config_file = self._require(CONFIG)
+        if not self._is_local:
+            # The hub's cache names the folder after the commit. The weights must come from the same one.
+            self._revision = self._config_file.parent.name
         with _blame(self._config_file):
             self.config = Config.from_json(_read_object(self._config_file))
 
@@ -89,7 +93,7 @@ class Checkpoint:
 
     def _find(self, name: str) -> Path | None:
         if not self._is_local:
-            return _download(self._source, name)
+            return _download(self._source, self._revision, name)
         path = Path(self._source, name)
         return path if path.is_file() else None
 
@@ -142,13 +146,13 @@ def _check_tensor(name: str, tensor: Tensor, shape: torch.Size | None) -> None:
         raise ConfigError(f"tensor {name} holds NaN or infinity")
 
 
-def _download(repository: str, name: str) -> Path | None:
+def _download(repository: str, revision: str | None, name: str) -> Path | None:
     # Imported late: a worker that serves a folder starts faster without it.
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The hub's errors share no base class.

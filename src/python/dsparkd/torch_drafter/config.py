@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -15,6 +14,8 @@ ARCHITECTURE = "Qwen3DSparkModel"
 MARKOV_HEAD_TYPES = ("vanilla", "gated", "rnn")
 MAX_SIZE = 1 << 24
 MAX_LAYERS = 256
+MAX_BLOCK_SIZE = 1024
+FLOAT32_RANGE = (1.2e-38, 3.4e38)
 
 # Keys that may be absent, and the one value of each that the model implements.
 FIXED_SETTINGS = {"hidden_act": "silu", "rope_scaling": None, "rope_is_neox_style": True, "sample_from_anchor": True}
@@ -62,7 +63,7 @@ class Config:
             rms_norm_eps=_positive(raw, "rms_norm_eps"),
             rope_theta=_rope_theta(raw),
             target_layer_ids=_taps(raw),
-            block_size=_integer(raw, "block_size"),
+            block_size=_integer(raw, "block_size", highest=MAX_BLOCK_SIZE),
             mask_token_id=_integer(raw, "mask_token_id", lowest=0, highest=vocab_size - 1),
             attention_bias=_flag(raw, "attention_bias"),
             markov_rank=markov_rank,
@@ -123,9 +124,9 @@ def _integer(raw: Json, key: str, *, lowest: int = 1, highest: int = MAX_SIZE, d
 
 
 def _positive(raw: Json, key: str) -> float:
-    value = raw.get(key)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise _refusal(raw, key, "a positive number")
+    value, (lowest, highest) = raw.get(key), FLOAT32_RANGE
+    if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest:
+        raise _refusal(raw, key, "a positive number that fits float32")
     return float(value)
 
 

@@ -74,7 +74,9 @@ def _spec(
     num_spec = _count("--num-spec", num_spec, config.block_size)
     max_slots = _count("--max-slots", max_slots, DEFAULT_SLOTS)
     if num_spec > config.block_size:
-        raise ConfigError(f"--num-spec {num_spec} is above the checkpoint's block_size; use {config.block_size} or less")
+        raise ConfigError(
+            f"--num-spec {num_spec} is above the checkpoint's block_size; use {config.block_size} or less"
+        )
     geometry = Geometry(
         hidden=config.hidden_size,
         taps=config.target_layer_ids,
