@@ -1,0 +1,89 @@
+"""Sampled text must have the target's distribution, whatever the worker drafts."""
+
+import numpy as np
+import pytest
+import torch
+from support.toy_targets import VOCABULARY, toy_geometry, toy_target
+from support.worker import PATIENCE_S
+
+import dsparkd
+from dsparkd.engine import loop
+
+PROMPT = [1, 2, 3]
+TEMPERATURE = 0.8
+# The worker's draws depend on the client's random session id, so the limit is one that chance all but never reaches.
+MAX_SIGMAS = 5.5
+PREFERENCES = np.random.default_rng(0).normal(0, 0.7, (VOCABULARY, VOCABULARY)).astype(np.float32)
+
+
+class BigramDrafter(dsparkd.Drafter):
+    """Its taste has nothing to do with the target's, so that any leak of it into the text shows."""
+
+    spec = dsparkd.Spec(toy_geometry(), offers_sampling=True)
+
+    def step(self, batch):
+        for index, entry in enumerate(batch.entries):
+            token = entry.anchor_token
+            for place in range(entry.wanted):
+                logits, outputs = PREFERENCES[token], (batch.support[index, place], batch.q[index, place])
+                draw = (entry.sampling_key, batch.step_id, entry.anchor_pos + place)
+                token = dsparkd.sample(logits, *draw, *outputs) if entry.sample else logits.argmax()
+                batch.ids[index, place] = token
+
+
+@pytest.fixture(scope="module")
+def target():
+    return toy_target(initializer_range=0.12)
+
+
+def sample_texts(target, sampled_session, count):
+    with (
+        dsparkd.Worker(BigramDrafter()) as worker,
+        dsparkd.Client(worker.endpoint, BigramDrafter.spec, sampled=sampled_session) as client,
+    ):
+        client.wait_ready(PATIENCE_S)
+        options = {"max_new_tokens": 100, "temperature": TEMPERATURE}
+        return [dsparkd.generate(target, PROMPT, client, seed=seed, **options) for seed in range(count)]
+
+
+@torch.inference_mode()
+def deviation_in_sigmas(target, results):
+    """How far the tokens are from what a fresh pass of the target expects, given the text before each.
+
+    The choices at each place are ranked in three ways: by id, by the target's probability and by the drafter's. For
+    each ranking it compares how often the token was among the first 1, 3, 6, ... with how often it should have been.
+    """
+    texts = torch.cat([result.sequences for result in results])
+    p = (target(texts).logits[:, len(PROMPT) - 1 : -1].flatten(0, 1).double() / TEMPERATURE).softmax(dim=1)
+    previous, tokens = texts[:, len(PROMPT) - 1 : -1].flatten(), texts[:, len(PROMPT) :].flatten()
+    worst = 0
+    for score in (torch.arange(VOCABULARY).expand_as(p), p, torch.from_numpy(PREFERENCES)[previous]):
+        for size in (1, 3, 6, 12, 24, 32):
+            group = score.topk(size).indices
+            chance, hits = p.gather(1, group).sum(dim=1), (group == tokens[:, None]).sum()
+            worst = max(worst, abs(hits - chance.sum()) / (chance * (1 - chance)).sum().sqrt())
+    return worst
+
+
+@pytest.mark.parametrize(("sampled_session", "count", "least_accepted"), [(True, 30, 500), (False, 10, 5)])
+def test_sampled_text_keeps_the_targets_distribution(sampled_session, count, least_accepted, target):
+    results = sample_texts(target, sampled_session, count)
+    rounds = [each for result in results for each in result.rounds]
+    assert least_accepted < sum(each.accepted for each in rounds) < sum(each.drafted for each in rounds) / 2
+    assert deviation_in_sigmas(target, results) < MAX_SIGMAS
+
+
+def test_the_statistic_catches_a_rejection_that_draws_from_p_again(target, monkeypatch):
+    right = loop.choose_sampled
+
+    def wrong(logits, draft, generator):
+        token = right(logits, draft, generator)
+        return token if draft is None or token == draft.token else right(logits, None, generator)
+
+    monkeypatch.setattr(loop, "choose_sampled", wrong)
+    assert deviation_in_sigmas(target, sample_texts(target, True, 15)) > MAX_SIGMAS
+
+
+def test_a_seed_repeats_the_text(target):
+    texts = [dsparkd.generate(target, PROMPT, None, max_new_tokens=9, temperature=1, seed=seed) for seed in (1, 1, 2)]
+    assert texts[0].sequences.tolist() == texts[1].sequences.tolist() != texts[2].sequences.tolist()
