@@ -6,6 +6,7 @@ python examples/speculate.py --endpoint tcp://HOST:18620    # with a worker that
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ import dsparkd
 from dsparkd.engine import Round
 from dsparkd.torch_drafter import read_spec
 
+DOWNLOAD_TIMEOUT_S = 7200
 MARK = "\033[32m{}\033[0m" if sys.stdout.isatty() else "[{}]"
 
 
@@ -29,11 +31,13 @@ def worker(args: argparse.Namespace) -> Iterator[tuple[str, dsparkd.Spec]]:
     if args.endpoint:
         yield args.endpoint, read_spec(args.drafter, window=args.window, num_spec=args.num_spec, max_slots=1)
         return
-    command = ["dsparkd", "serve", "--drafter", f"torch:{args.drafter}", "--device", args.device, "--max-slots", "1"]
-    command += ["--window", str(args.window), *(["--num-spec", str(args.num_spec)] if args.num_spec else [])]
+    command = [sys.executable, "-m", "dsparkd", "serve", "--drafter", f"torch:{args.drafter}", "--device", args.device]
+    command += ["--max-slots", "1", "--window", str(args.window), "--load-timeout-s", str(DOWNLOAD_TIMEOUT_S)]
+    command += [] if args.num_spec is None else ["--num-spec", str(args.num_spec)]
     # The worker shares this machine with the target, so it must not spin on a core between rounds.
-    command += ["--host", "127.0.0.1", "--port", "0", "--spin-ms", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    command += ["--listen", "127.0.0.1:0", "--spin-ms", "0"]
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
             assert process.stdout is not None
             ready = json.loads(process.stdout.readline() or "{}")

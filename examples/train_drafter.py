@@ -5,7 +5,9 @@ python examples/speculate.py --target HuggingFaceTB/SmolLM2-135M-Instruct --draf
 """
 
 import argparse
+import math
 import random
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from dsparkd.engine.taps import Taps
 from dsparkd.torch_drafter.checkpoint import save
 from dsparkd.torch_drafter.config import Config
-from dsparkd.torch_drafter.model import Model
+from dsparkd.torch_drafter.model import Attention, Model, Rotation
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAPS = (9, 19, 28)
@@ -27,8 +29,10 @@ BLOCK = 4
 WINDOW = 128
 PROMPTS_PER_BATCH = 128
 COMMON_TOKENS = 4096  # The loss looks at these alone; the whole vocabulary would cost four times as much.
-ANSWERS_PER_STEP = 4
+ANSWERS_PER_STEP = 2
 ANCHORS_PER_ANSWER = 48
+WARM_UP = 0.04  # The share of the training in which the learning rate rises.
+LOOK_BACK = (1, 1, 1, 1, 1, 2, 2, 3, 4)  # How far behind itself each attention head starts out looking.
 TEMPERATURE = 0.7  # The one at which the protocol samples drafts.
 
 
@@ -83,7 +87,7 @@ def new_drafter(target: Any) -> Model:
     drafter = Model(
         Config(
             hidden_size=shape.hidden_size,
-            intermediate_size=shape.intermediate_size,
+            intermediate_size=shape.intermediate_size // 2,
             num_hidden_layers=1,
             num_attention_heads=shape.num_attention_heads,
             num_key_value_heads=shape.num_attention_heads,
@@ -94,18 +98,35 @@ def new_drafter(target: Any) -> Model:
             target_layer_ids=TAPS,
             block_size=BLOCK,
             mask_token_id=0,
+            attention_bias=True,
             markov_rank=64,
             enable_confidence_head=True,
             confidence_head_with_markov=True,
         )
     )
     drafter.embed_tokens.weight = drafter.lm_head.weight = target.lm_head.weight
-    drafter.norm.load_state_dict(target.model.norm.state_dict())
+    torch.nn.init.constant_(drafter.norm.weight, 0.35)  # Small logits: a new drafter has nothing to be sure of.
     assert drafter.markov_head is not None
     # Tokens that training never meets must get no bias and give none.
     torch.nn.init.zeros_(drafter.markov_head.markov_w2.weight)
     torch.nn.init.normal_(drafter.markov_head.markov_w1.weight, std=0.05)
+    aim_attention(drafter)
     return drafter
+
+
+@torch.no_grad()
+def aim_attention(drafter: Model) -> None:
+    """The newest rows say the most, and a short training should not be spent on finding that out.
+
+    Under RoPE a constant query matches best, at a distance d, the key that is the same constant turned by d.
+    """
+    query = torch.zeros(len(LOOK_BACK), 1, drafter.config.head_dim)
+    query[..., :8] = 3  # The pairs that turn fastest tell neighbours apart.
+    for attention in drafter.modules():
+        if isinstance(attention, Attention):
+            attention.q_proj.bias.copy_(query.flatten())
+            attention.k_proj.bias.copy_(Rotation(drafter.config, torch.tensor(LOOK_BACK))(query).flatten())
+            attention.q_norm.weight.fill_(2)
 
 
 class Distillation:
@@ -150,24 +171,25 @@ class Distillation:
         return (losses * (-0.5 * torch.arange(BLOCK)).softmax(dim=0)).sum(dim=1).mean()
 
 
-def train(target: Any, answers: list[Answer], steps: int) -> Model:
+def train(target: Any, answers: list[Answer], steps: int, minutes: float) -> Model:
     drafter = new_drafter(target.requires_grad_(False))
     distillation = Distillation(drafter, target, answers)
     weights = {name: weight for name, weight in drafter.named_parameters() if weight.requires_grad}
     markov = [weights.pop(name) for name in list(weights) if name.startswith("markov_head")]
-    groups = [{"params": list(weights.values())}, {"params": markov}]
+    groups = [{"params": list(weights.values()), "peak_lr": 1e-3}, {"params": markov, "peak_lr": 8e-3}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.1, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, [1.5e-3, 6e-3], steps, pct_start=0.05, anneal_strategy="linear", cycle_momentum=False
-    )
-    progress = tqdm(range(steps), desc="training")
-    for _ in progress:
+    progress, start = tqdm(range(steps), desc="training"), time.monotonic()
+    for step in progress:
+        done = max((step + 0.5) / steps, (time.monotonic() - start) / (60 * minutes))
+        if done >= 1:
+            break
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * min(done / WARM_UP, 1 - done)
         loss = torch.stack([distillation.loss(answer) for answer in random.choices(answers, k=ANSWERS_PER_STEP)]).mean()
         torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
         progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
     drafter.fc.weight.data *= distillation.row_scale  # The checkpoint takes rows as they come.
     return drafter
@@ -176,13 +198,14 @@ def train(target: Any, answers: list[Answer], steps: int) -> Model:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where to save the checkpoint")
-    parser.add_argument("--prompts", type=int, default=1280, help="how many prompts the target answers")
+    parser.add_argument("--prompts", type=int, default=640, help="how many prompts the target answers")
     parser.add_argument("--answer-tokens", type=int, default=144, help="the most tokens in an answer")
-    parser.add_argument("--steps", type=int, default=2400, help="optimiser steps")
+    parser.add_argument("--steps", type=int, default=1500, help="optimiser steps")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="take fewer steps, to train no longer")
     parser.add_argument("--answers", type=Path, help="a folder that keeps the answers from one run to the next")
     args = parser.parse_args()
-    if args.prompts < 1 or args.steps < 1 or args.answer_tokens <= BLOCK:
-        parser.error(f"--prompts and --steps must be positive, and --answer-tokens above {BLOCK}")
+    if args.prompts < 1 or args.steps < 1 or not args.minutes > 0 or args.answer_tokens <= BLOCK:
+        parser.error(f"--prompts, --steps and --minutes must be positive, and --answer-tokens above {BLOCK}")
     for folder in filter(None, (args.folder, args.answers)):
         folder.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
 
@@ -190,7 +213,7 @@ def main() -> None:
     torch.manual_seed(0)
     target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
     answers = collect_answers(target, training_prompts()[: args.prompts], args.answer_tokens, args.answers)
-    save(train(target, answers, args.steps), args.folder)
+    save(train(target, answers, args.steps, args.minutes), args.folder)
     print(f"saved the drafter to {args.folder}")
 
 
