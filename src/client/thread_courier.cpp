@@ -9,7 +9,9 @@ ThreadCourier::ThreadCourier(const ClientOptions& options, Bytes window_memory)
       connector_(
           options, [this, timeout = options.connect_timeout] { return dialer_.dial(timeout, cancel_.fd()); },
           std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
-      thread_(start_thread("dspark-client", [this](const std::stop_token& stop) { run(stop); })) {}
+      thread_(start_thread("dspark-client", [this](const std::stop_token& stop) { run(stop); })) {
+  ::sched_getaffinity(0, sizeof allowed_cpus_, &allowed_cpus_);
+}
 
 ThreadCourier::~ThreadCourier() {
   thread_.request_stop();
@@ -45,7 +47,19 @@ Session ThreadCourier::take_session() {
   return std::move(ready_);
 }
 
+/// With no core idle, the scheduler would wake the thread in the caller's place, and `submit` would last the whole
+/// send.
+void ThreadCourier::keep_off_this_cpu() {
+  const int cpu = ::sched_getcpu();
+  if (std::exchange(avoided_cpu_, cpu) == cpu) return;
+  cpu_set_t others = allowed_cpus_;
+  CPU_CLR(cpu, &others);
+  // This fails, and changes nothing, if there is no other.
+  ::pthread_setaffinity_np(thread_.native_handle(), sizeof others, &others);
+}
+
 void ThreadCourier::send(transport::Link& link, Time deadline) {
+  keep_off_this_cpu();
   send_link_ = &link;
   send_deadline_ = deadline;
   send_state_ = SendState::queued;

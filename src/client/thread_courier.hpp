@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -34,6 +36,7 @@ class ThreadCourier final : public Courier {
  private:
   enum class SendState { idle, queued, active };
 
+  void keep_off_this_cpu();
   void run(const std::stop_token& stop);
   void connect(Session lost, std::string_view why);
 
@@ -45,6 +48,8 @@ class ThreadCourier final : public Courier {
   std::atomic<SendState> send_state_{SendState::idle};
   transport::Link* send_link_ = nullptr;
   Time send_deadline_;
+  cpu_set_t allowed_cpus_{};
+  int avoided_cpu_ = -1;
 
   // The lock is held only to move these, and a round takes it only when the connection changes.
   std::mutex mutex_;

@@ -1,4 +1,6 @@
 // The client with a worker that behaves.
+#include <sched.h>
+
 #include <filesystem>
 #include <fstream>
 #include <numeric>
@@ -182,17 +184,39 @@ TEST_F(Rounds, FourWholeWindowsReachTheWorkerWhileTheCallerIsElsewhere) {
   for (std::uint32_t slot = 0; slot < 4; ++slot) expect_true(round->drafts[slot], slot, {0, 128});
 }
 
-/// How often the client's own thread has gone to sleep.
-int naps_of_the_client_thread() {
+/// The word that follows `key` in the status of the client's own thread.
+std::string of_the_client_thread(std::string_view key) {
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
     std::ifstream status(task.path() / "status");
     bool is_it = false;
     for (std::string word; status >> word;) {
       is_it |= word == "dspark-client";
-      if (is_it && word == "voluntary_ctxt_switches:" && status >> word) return std::stoi(word);
+      if (is_it && word == key && status >> word) return word;
     }
   }
   throw std::runtime_error("the client has no thread");
+}
+
+int naps_of_the_client_thread() { return std::stoi(of_the_client_thread("voluntary_ctxt_switches:")); }
+
+TEST_F(Rounds, TheSendOfASubmittedRoundLeavesTheCallerItsCore) {
+  start();
+  begin_request(0);
+  cpu_set_t all{};
+  ASSERT_EQ(::sched_getaffinity(0, sizeof all, &all), 0);
+  const int cpu = ::sched_getcpu();
+  std::jthread([&] {
+    cpu_set_t pinned{};
+    CPU_SET(cpu, &pinned);
+    ASSERT_EQ(::sched_setaffinity(0, sizeof pinned, &pinned), 0);
+    client->submit(std::array{ask(0)});
+  }).join();
+  expect_true(client->wait().drafts[0], 0, {12, 20});
+
+  cpu_set_t its{};
+  ASSERT_EQ(::sched_getaffinity(std::stoi(of_the_client_thread("Pid:")), sizeof its, &its), 0);
+  if (CPU_COUNT(&all) > 1) CPU_CLR(cpu, &all);
+  EXPECT_TRUE(CPU_EQUAL(&its, &all));
 }
 
 TEST_F(Rounds, DraftHandsNothingToAnotherThread) {
