@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import traceback
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from dsparkd._core import ConfigError, Entry
 from dsparkd.drafter import Batch, Drafter
 from dsparkd.spec import SUPPORT_SIZE, Spec
+
+CACHED_SHAPES = 1024
 
 
 class Results(NamedTuple):
@@ -35,7 +38,6 @@ class Hosted:
         self.drafter = drafter
         self.spec_json = json.dumps(drafter.spec.to_json())
         self._geometry = drafter.spec.geometry
-        self._row_bytes = self._geometry.row_bytes
 
     def make_results(self) -> None:
         """The worker zeroes these before each step, and copies them out after it."""
@@ -49,15 +51,22 @@ class Hosted:
             q=np.zeros((*drafts, SUPPORT_SIZE), np.float32),
             failed=np.zeros(slots, np.uint8),
         )
-        self._results_for = [tuple(array[:count] for array in self.results) for count in range(slots + 1)]
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:
-        self._arena = arena
+        results, row_bytes = self.results, self._geometry.row_bytes
+
+        # Steps come in few shapes, and after a pause NumPy's slicing costs more than all the rest of the hosting.
+        @functools.lru_cache(CACHED_SHAPES)
+        def views(entry_count: int, rows_offset: int, rows_bytes: int) -> tuple[NDArray[Any], ...]:
+            rows = arena[rows_offset : rows_offset + rows_bytes].reshape(-1, row_bytes)
+            return rows, *(array[:entry_count] for array in results)
+
+        self._views = views
         self.drafter.prepare(arena)
 
     def step(self, step_id: int, want_margins: bool, entries: list[Entry], rows_offset: int, rows_bytes: int) -> None:
-        rows = self._arena[rows_offset : rows_offset + rows_bytes].reshape(-1, self._row_bytes)
-        self.drafter.step(Batch._make((step_id, want_margins, entries, rows, *self._results_for[len(entries)])))
+        views = self._views(len(entries), rows_offset, rows_bytes)
+        self.drafter.step(tuple.__new__(Batch, (step_id, want_margins, entries, *views)))
 
     def stats_json(self) -> str:
         return json.dumps(dict(self.drafter.stats()), default=_plain, allow_nan=False)
