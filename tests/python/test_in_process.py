@@ -117,7 +117,8 @@ def test_arrays_outlive_the_worker_and_the_last_one_frees_the_arena():
 
 def test_the_worker_answers_ping_while_python_holds_the_gil():
     """The thread that holds the GIL here does not give it up until the probe has its answer."""
-    with dsparkd.Worker(Recorder()) as worker:
+    # A worker asks for the drafter's stats as it starts. Once it has answered a HELLO, that is over.
+    with dsparkd.Worker(Recorder()) as worker, session_on(worker.endpoint):
         probe = shlex.join([str(DSPARKD), "probe", worker.endpoint, f"--timeout-ms={1000 * PATIENCE_S}"])
         assert ctypes.PyDLL(None).system(probe.encode()) == 0
 
