@@ -36,10 +36,8 @@ void examine_port(const RdmaPort& port, std::vector<Finding>& findings) {
   findings.push_back(judge("MTU", port.mtu_bytes == 4096, fmt::format("{} uses {} bytes", name, port.mtu_bytes),
                            port.is_ethernet ? "set an MTU of at least 4200 on the interface and the switches"
                                             : "raise the MTU in the subnet manager"));
-  const bool routable = std::any_of(port.gids.begin(), port.gids.end(), [](const transport::GidEntry& entry) {
-    return entry.type == transport::GidType::roce_v2 && entry.gid[0] != 0xFE;
-  });
-  findings.push_back(judge("GID table", routable || !port.is_ethernet, name + transport::describe_gids({port}),
+  findings.push_back(judge("GID table", !port.is_roce() || transport::has_routable_gid({port}),
+                           name + transport::describe_gids({port}),
                            "give its network interface an IP address, and enable RoCE v2"));
 }
 
@@ -49,11 +47,11 @@ Finding examine_address(const std::vector<RdmaPort>& ports, const transport::Ip&
     return {"address", Verdict::ok, fmt::format("it is GID {} of {} port {}", entry.index, port.device, port.number)};
   } catch (const std::runtime_error& error) {
     const auto [cause, fix] = split_once(split_once(error.what(), '\n').first, ';');
-    if (std::ranges::all_of(ports, &RdmaPort::is_ethernet)) {
+    if (std::ranges::all_of(ports, &RdmaPort::is_roce)) {
       return {"address", Verdict::fail, std::string(cause), std::string(trimmed(fix))};
     }
     return {"address", Verdict::warn, std::string(cause),
-            "on InfiniBand, listen on the IPoIB address and connect with rdma://"};
+            "connect with rdma:// on iWARP and InfiniBand, the latter at its IPoIB address"};
   }
 }
 

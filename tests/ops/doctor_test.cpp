@@ -51,10 +51,13 @@ TEST_F(Doctor, FailsAnAddressThatHasOnlyRoceV1) {
             "fail address: enable RoCE v2 on the device\n");
 }
 
-TEST_F(Doctor, PointsInfinibandToRdmaCm) {
-  port.is_ethernet = false;
+TEST_F(Doctor, PointsInfinibandAndIwarpToRdmaCm) {
   port.gids = {{0, GidType::infiniband, kLinkLocal}};
-  EXPECT_EQ(complaints(), "warn address: on InfiniBand, listen on the IPoIB address and connect with rdma://\n");
+  for (const bool iwarp : {false, true}) {
+    port.is_ethernet = port.is_iwarp = iwarp;
+    EXPECT_EQ(complaints(),
+              "warn address: connect with rdma:// on iWARP and InfiniBand, the latter at its IPoIB address\n");
+  }
 }
 
 }  // namespace
