@@ -1,0 +1,33 @@
+"""The two examples, one after the other, at a size that only shows that they work."""
+
+import os
+import re
+import subprocess
+import sys
+
+from support.worker import ROOT
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_a_drafter_trained_on_one_answer_drafts_that_answer(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from prompts import HELD_OUT, training_prompts
+
+    assert not set(HELD_OUT) & set(training_prompts())
+    example("train_drafter.py", tmp_path, "--prompts=1", "--answer-tokens=12", "--steps=20")
+    output = example(
+        "speculate.py", training_prompts()[0], "--target", TARGET, "--drafter", tmp_path, "--max-new-tokens=12"
+    )
+    assert re.search(r"\[.+\]", output.split("Accepted drafts")[0])
+    drafted, alone = map(float, re.findall(r"11 tokens, accepted length ([\d.]+), [\d.]+ tokens/s", output))
+    assert drafted > 1.3
+    assert alone == 1
