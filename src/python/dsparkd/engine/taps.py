@@ -17,7 +17,7 @@ EMBEDDING_TAP = -1
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     """The stack of decoder layers, whatever this family calls it (`layers`, `h`, `blocks`)."""
     depth = model.config.get_text_config().num_hidden_layers
-    for module in model.get_decoder().modules():
+    for module in model.get_decoder().modules():  # type: ignore[no-untyped-call]
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return module
     raise ValueError(f"{type(model).__name__} has no list of {depth} decoder layers to tap")

@@ -90,8 +90,8 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, rotate: Rotation, context: KeysValues, visible: Tensor) -> Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotate, context, visible)
-        hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return hidden
+        output: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return output
 
 
 class MarkovHead(nn.Module):
