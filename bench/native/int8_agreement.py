@@ -1,0 +1,98 @@
+"""What `--weights int8` costs on a real model: how often its drafts are bf16's, and the accepted length of both.
+
+    PYTHONPATH=build/python .venv/bin/python bench/native/int8_agreement.py TARGET DRAFTER_FOLDER
+
+Answers the held-out prompts of the examples greedily: with each format, and with no drafter. Fails if a text differs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import dsparkd
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
+from prompts import HELD_OUT  # noqa: E402
+from support.worker import Worker  # noqa: E402
+
+PATIENCE_MS = 5000
+
+
+@contextmanager
+def client(folder: Path, weights: str) -> Iterator[dsparkd.Client]:
+    flags = ("--drafter", f"dspark:{folder}", "--weights", weights, "--max-slots", 1, "--threads", 1, "--spin-ms", 0)
+    with Worker(*flags, geometry=None) as worker:
+        spec = dsparkd.Spec.from_json(worker.ready["spec"])
+        with dsparkd.Client(worker.endpoint(), spec) as connected:
+            connected.wait_ready(30)
+            yield connected
+
+
+class Shadowed:
+    """A client that repeats every call to a second one, so that both draft from the same text."""
+
+    def __init__(self, leader: dsparkd.Client, shadow: dsparkd.Client) -> None:
+        self._clients = leader, shadow
+        self.spec, self.sampled = leader.spec, leader.sampled
+        self.blocks: list[tuple[list[int], list[int]]] = []
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda *arguments: [getattr(each, method)(*arguments) for each in self._clients]
+
+    def set_deadlines(self, *_: int) -> None:
+        """A missed deadline would count against a format, so the clients wait long."""
+        for each in self._clients:
+            each.set_deadlines(PATIENCE_MS, PATIENCE_MS)
+
+    def draft(self, asks: list[dsparkd.Ask]) -> Any:
+        (leader,), (shadow,) = (each.draft(asks) for each in self._clients)
+        if (leader.outcome, shadow.outcome) != ("drafted", "drafted"):
+            raise RuntimeError(f"a round gave no drafts: {leader.outcome}, {shadow.outcome}")
+        self.blocks.append((leader.ids.tolist(), shadow.ids.tolist()))
+        return [leader]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("target", help="a folder or a Hugging Face id")
+    parser.add_argument("drafter", type=Path)
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    arguments = parser.parse_args()
+    tokenizer: Any = AutoTokenizer.from_pretrained(arguments.target)
+    target = AutoModelForCausalLM.from_pretrained(arguments.target, dtype=torch.float32)
+
+    with client(arguments.drafter, "bf16") as bf16, client(arguments.drafter, "int8") as int8:
+        pairs: dict[str, Any] = {"bf16": Shadowed(bf16, int8), "int8": Shadowed(int8, bf16)}
+        round_tokens: dict[str, list[int]] = {name: [] for name in pairs}
+        for prompt in HELD_OUT:
+            chat = [{"role": "user", "content": prompt}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+            alone = dsparkd.generate(target, ids, None, max_new_tokens=arguments.max_new_tokens)
+            for name, pair in pairs.items():
+                drafted = dsparkd.generate(target, ids, pair, max_new_tokens=arguments.max_new_tokens)
+                if not torch.equal(drafted.sequences, alone.sequences):
+                    sys.exit(f"{name} changed the answer to {prompt!r}")
+                round_tokens[name] += [len(each.tokens) for each in drafted.rounds]
+
+    print(f"All {len(HELD_OUT)} answers are the target's own, with either format.")
+    for name, counts in round_tokens.items():
+        print(f"{name}: accepted length {fmean(counts):.3f} over {len(counts)} rounds")
+    blocks = pairs["bf16"].blocks
+    same = torch.tensor([block for block, _ in blocks]) == torch.tensor([block for _, block in blocks])
+    print(f"In {len(blocks)} rounds on the same text, int8 gave bf16's")
+    for what, hits in {"first draft": same[:, 0], "draft at any position": same, "whole block": same.all(1)}.items():
+        print(f"  {what:22} {hits.float().mean():.1%}")
+
+
+if __name__ == "__main__":
+    main()
