@@ -1,4 +1,4 @@
-"""The servers that are compared, and one block of rounds against one of them."""
+"""The servers that are compared, and a run of rounds against them."""
 
 import json
 import os
@@ -23,31 +23,41 @@ class Shape:
     name: str
     requests: int
     rows: int
-    # Back to back, a block of this many takes a few tens of milliseconds.
-    rounds: int
+    # Back to back, this many take a few milliseconds.
+    rounds_per_turn: int
 
 
-PING, DECODE = Shape("PING", 0, 0, 2000), Shape("4x5", 4, 5, 400)
-DECODE_SHAPES = [Shape("1x1", 1, 1, 2000), Shape("1x6", 1, 6, 1000), DECODE]
-SHAPES = [PING, *DECODE_SHAPES, Shape("1x128", 1, 128, 60), Shape("4x128", 4, 128, 20)]
+PING, DECODE = Shape("PING", 0, 0, 200), Shape("4x5", 4, 5, 40)
+DECODE_SHAPES = [Shape("1x1", 1, 1, 200), Shape("1x6", 1, 6, 100), DECODE]
+SHAPES = [PING, *DECODE_SHAPES, Shape("1x128", 1, 128, 8), Shape("4x128", 4, 128, 3)]
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    port: int
-    scheme: str = "tcp"
-    client: str = "bare"
-    metrics_port: int = 0
+    endpoint: str
+    pid: int
+    client: str
+    metrics_port: int
 
-    def time_us(self, shape: Shape, rounds: int, gap_ms: int = 0) -> list[float]:
-        """Each round's time, on a new connection. A server spins only while it has one, so they can share a core."""
-        numbers = [CLIENT_CPU, shape.requests, shape.rows, rounds, 1000 * gap_ms]
-        command = [str(BUILD / "timing_client"), self.client, f"{self.scheme}://127.0.0.1:{self.port}"]
-        done = subprocess.run([*command, *map(str, numbers)], capture_output=True, text=True, timeout=300, check=False)
-        if done.returncode != 0:
-            raise RuntimeError(f"{self.name}, {shape.name}: {done.stderr}")
-        return [int(line) / 1000 for line in done.stdout.split()]
+
+def time_us(contenders: list[Contender], shape: Shape, turns: int, rounds: int, gap_ms: int = 0) -> list[list[float]]:
+    """Each contender's round times. They take turns of so many rounds, on new connections."""
+    words: list[object] = [
+        BUILD / "timing_client",
+        CLIENT_CPU,
+        shape.requests,
+        shape.rows,
+        turns,
+        rounds,
+        1000 * gap_ms,
+    ]
+    for contender in contenders:
+        words += [contender.client, contender.endpoint, contender.pid]
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=300, check=False)
+    if done.returncode != 0:
+        raise RuntimeError(f"{shape.name}: {done.stderr}")
+    return [[int(time_ns) / 1000 for time_ns in line.split()] for line in done.stdout.splitlines()]
 
 
 @contextmanager
@@ -60,20 +70,22 @@ def running(command: list[str]) -> Iterator["subprocess.Popen[str]"]:
 
 
 class Servers(ExitStack):
-    def worker(self, name: str, *flags: str) -> Contender:
+    def worker(self, name: str, *flags: str, scheme: str = "tcp", client: str = "bare") -> Contender:
         serve = [str(BUILD / "dsparkd"), "serve", "--drafter=null", "--listen=127.0.0.1:0", "--log-level=error"]
-        return self._start(name, [*serve, f"--cpu={SERVER_CPU}", *flags])
+        return self._start(name, [*serve, f"--cpu={SERVER_CPU}", *flags], scheme, client)
 
     def floor(self, name: str, waiting: str = "spin") -> Contender:
-        return self._start(name, [*ON_SERVER_CPU, str(BUILD / "floor_server"), waiting])
+        return self._start(name, [*ON_SERVER_CPU, str(BUILD / "floor_server"), waiting], "tcp", "bare")
 
-    def _start(self, name: str, command: list[str]) -> Contender:
-        output = self.enter_context(running(command)).stdout
-        assert output
-        ready = json.loads(output.readline())
+    def _start(self, name: str, command: list[str], scheme: str, client: str) -> Contender:
+        server = self.enter_context(running(command))
+        assert server.stdout
+        ready = json.loads(server.stdout.readline())
         if "port" not in ready:
             raise RuntimeError(f"{name} did not start: {ready}")
-        return Contender(name, ready["port"], metrics_port=ready.get("metrics_port", 0))
+        return Contender(
+            name, f"{scheme}://127.0.0.1:{ready['port']}", server.pid, client, ready.get("metrics_port", 0)
+        )
 
 
 @contextmanager
@@ -84,7 +96,7 @@ def monitored(worker: Contender) -> Iterator[None]:
 
     def monitor() -> None:
         while True:
-            probe = [str(BUILD / "dsparkd"), "probe", f"tcp://127.0.0.1:{worker.port}"]
+            probe = [str(BUILD / "dsparkd"), "probe", worker.endpoint]
             subprocess.run(probe, capture_output=True, timeout=60, check=True)
             direct.open(f"http://127.0.0.1:{worker.metrics_port}/metrics", timeout=60).read()
             if stop.wait(0.1):

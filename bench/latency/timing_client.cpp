@@ -1,10 +1,13 @@
-// timing_client bare|draft|submit ENDPOINT CPU REQUESTS ROWS ROUNDS GAP_US
-// Warms a connection up, and then prints the time of each round in ns. 0 requests make a PING. The rows are written
-// before the clock starts, as an engine would have them, and the caller stays busy between rounds.
+// timing_client CPU REQUESTS ROWS TURNS ROUNDS_PER_TURN GAP_US {bare|draft|submit ENDPOINT SERVER_PID}...
+// Times rounds against several servers in short turns, and prints a line of times in ns for each. 0 requests make a
+// PING. The rows are written before the clock starts, as an engine has them, and the caller stays busy in the gaps.
 #include <fcntl.h>
 #include <sched.h>
 
+#include <csignal>
 #include <iostream>
+#include <list>
+#include <variant>
 
 #include "base/memory.hpp"
 #include "base/text.hpp"
@@ -143,38 +146,67 @@ class LibraryClient {
   std::int64_t position_ = 0;
 };
 
-template <typename AnyClient>
-void measure(AnyClient client, unsigned cpu, std::uint32_t rounds, Duration gap) {
+/// The servers spin on one core, so each is stopped unless it has the turn.
+class Contender {
+ public:
+  Contender(std::string_view kind, const std::string& url, pid_t server, Shape shape)
+      : client_(kind == "bare" ? AnyClient(std::in_place_type<BareClient>, url, shape)
+                               : AnyClient(std::in_place_type<LibraryClient>, url, shape, kind == "submit")),
+        server_(server) {
+    ::kill(server_, SIGSTOP);
+  }
+  Contender(const Contender&) = delete;
+  Contender& operator=(const Contender&) = delete;
+  ~Contender() { ::kill(server_, SIGCONT); }
+
+  void take_turn(Duration warm_up, std::uint32_t rounds, Duration gap) {
+    const auto run_round = [this] { return std::visit([](auto& client) { return client.run_round(); }, client_); };
+    ::kill(server_, SIGCONT);
+    run_round();
+    for (const Time warm = Clock::now() + warm_up; Clock::now() < warm;) run_round();
+    for (Time due = Clock::now(); rounds > 0; --rounds) {
+      stay_busy_until(due += gap);
+      times_.push_back(run_round());
+    }
+    ::kill(server_, SIGSTOP);
+  }
+
+  void print() const {
+    for (const Duration time : times_) std::cout << time.count() << ' ';
+    std::cout << '\n';
+  }
+
+ private:
+  using AnyClient = std::variant<BareClient, LibraryClient>;
+
+  AnyClient client_;
+  pid_t server_;
+  std::vector<Duration> times_;
+};
+
+void run(const std::vector<std::string>& words) {
+  const auto number = [&](std::size_t index) { return parse_number<std::uint32_t>(words.at(index)).value(); };
+  std::list<Contender> contenders;
+  for (std::size_t at = 6; at < words.size(); at += 3) {
+    contenders.emplace_back(words[at], words.at(at + 1), number(at + 2), Shape{number(1), number(2)});
+  }
   // Only now, so that the library's own thread stays free to use another core.
   cpu_set_t only{};
-  CPU_SET(cpu, &only);
+  CPU_SET(number(0), &only);
   if (::sched_setaffinity(0, sizeof only, &only) != 0) throw std::runtime_error("cannot pin: " + errno_text());
-  for (const Time warm = Clock::now() + 30ms; Clock::now() < warm;) client.run_round();
 
-  std::vector<Duration> times(rounds);
-  Time due = Clock::now();
-  for (Duration& time : times) {
-    stay_busy_until(due += gap);
-    time = client.run_round();
+  // Long enough for TCP's buffers and windows to have grown.
+  for (Contender& contender : contenders) contender.take_turn(30ms, 0, {});
+  for (std::uint32_t turn = 0; turn < number(3); ++turn) {
+    for (Contender& contender : contenders) contender.take_turn(1ms, number(4), std::chrono::microseconds{number(5)});
   }
-  for (const Duration time : times) std::cout << time.count() << '\n';
+  for (const Contender& contender : contenders) contender.print();
 }
 
 }  // namespace
 }  // namespace dspark
 
-int main(int argc, char** argv) try {
-  using namespace dspark;
-  const std::vector<std::string> words(argv, argv + argc);
-  const auto number = [&](std::size_t index) { return parse_number<std::uint32_t>(words.at(index)).value(); };
-  const Shape shape{number(4), number(5)};
-  const std::chrono::microseconds gap{number(7)};
-  if (words[1] == "bare") {
-    measure(BareClient(words[2], shape), number(3), number(6), gap);
-  } else {
-    measure(LibraryClient(words[2], shape, words[1] == "submit"), number(3), number(6), gap);
-  }
-} catch (const std::exception& error) {
+int main(int argc, char** argv) try { dspark::run({argv + 1, argv + argc}); } catch (const std::exception& error) {
   std::cerr << "timing_client: " << error.what() << '\n';
   return 1;
 }

@@ -5,6 +5,9 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "base/text.hpp"
 #include "dspark/error.hpp"
@@ -104,6 +107,20 @@ Arena adopt_arena(Fd file) {
   Mapping mapping = Mapping::of_file(file.get(), static_cast<std::size_t>(status.st_size));
   const auto owner = std::make_shared<Owner>(Owner{std::move(mapping), std::move(file)});
   return {owner->mapping.bytes(), owner->file.get(), owner};
+}
+
+void copy_past_cache(Bytes from, MutableBytes to) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  if (reinterpret_cast<std::uintptr_t>(to.data()) % sizeof(__m128i) == 0) {
+    for (; done + sizeof(__m128i) <= from.size(); done += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(&to[done]),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(&from[done])));
+    }
+    _mm_sfence();
+  }
+#endif
+  copy_bytes(from.subspan(done), to.subspan(done));
 }
 
 bool lock_in_memory(Bytes memory) { return ::mlock(memory.data(), memory.size()) == 0; }

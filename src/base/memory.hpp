@@ -45,6 +45,10 @@ Arena make_arena(std::size_t bytes);
 /// Maps an arena that another process made.
 Arena adopt_arena(Fd file);
 
+/// A copy that does not fetch or evict cache lines where the CPU allows, so that its cost does not depend on whether
+/// the destination fits the cache.
+void copy_past_cache(Bytes from, MutableBytes to);
+
 /// Keeps the pages from being swapped out. False if the limit forbids it.
 bool lock_in_memory(Bytes memory);
 

@@ -15,8 +15,8 @@ class RowRing {
 
   void store(const Entry& entry, Bytes batch_rows) {
     for (std::uint32_t i = 0; i < entry.row_count; ++i) {
-      copy_bytes(batch_rows.subspan((entry.first_row + i) * row_bytes_, row_bytes_),
-                 place(entry.slot, entry.first_pos + i));
+      copy_past_cache(batch_rows.subspan((entry.first_row + i) * row_bytes_, row_bytes_),
+                      place(entry.slot, entry.first_pos + i));
     }
   }
 

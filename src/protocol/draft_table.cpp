@@ -9,11 +9,6 @@ namespace dspark::protocol {
 namespace {
 
 template <typename T>
-void zero(std::span<T> values) {
-  std::fill(values.begin(), values.end(), T{});
-}
-
-template <typename T>
 void copy_values(std::span<T> from, std::span<T> to) {
   std::copy(from.begin(), from.end(), to.begin());
 }
@@ -56,7 +51,7 @@ DraftTable::DraftTable(const Geometry& geometry)
 
 void clear(const Results& results) {
   clear_unwanted(results, {});
-  zero(results.failed);
+  std::ranges::fill(results.failed, 0);
 }
 
 void copy(const Results& from, const Results& to) {
@@ -68,32 +63,15 @@ void copy(const Results& from, const Results& to) {
   copy_values(from.failed, to.failed);
 }
 
-void clear_unwanted(const Results& entry, Wanted wanted) {
-  zero(entry.ids.subspan(wanted.positions));
-  zero(entry.confidences.subspan(wanted.positions));
-  zero(entry.margins.subspan(wanted.positions));
-  if (wanted.sample) return;
-  zero(entry.support);
-  zero(entry.q);
-}
-
 bool unwanted_is_clear(const Results& entry, Wanted wanted, std::uint32_t vocab_size) {
   return is_zero(entry.ids.subspan(wanted.positions)) && is_zero(entry.confidences.subspan(wanted.positions)) &&
          (!wanted.margins || is_zero(entry.margins.subspan(wanted.positions))) &&
          (wanted.sample || (is_zero(entry.q) && in_vocabulary(entry.support, vocab_size)));
 }
 
-std::string_view find_fault(const Results& entry, Wanted wanted, std::uint32_t vocab_size) {
-  for (std::size_t j = 0; j < wanted.positions; ++j) {
-    if (static_cast<std::uint32_t>(entry.ids[j]) >= vocab_size) return "an id is outside the vocabulary";
-    if (!(entry.confidences[j] >= 0 && entry.confidences[j] <= 1)) return "a confidence is outside [0, 1]";
-    if (wanted.margins && (entry.margins[j] < 0 || !std::isfinite(entry.margins[j]))) {
-      return "a margin is negative or not finite";
-    }
-  }
-  if (!wanted.sample) return {};
+std::string_view find_sampling_fault(Results entry, std::uint32_t positions, std::uint32_t vocab_size) {
   if (!in_vocabulary(entry.support, vocab_size)) return "a support id is outside the vocabulary";
-  for (std::size_t j = 0; j < wanted.positions; ++j) {
+  for (std::size_t j = 0; j < positions; ++j) {
     const std::size_t at = j * kSupportSize;
     const auto fault = find_distribution_fault(entry.ids[j], entry.support.subspan(at), entry.q.subspan(at));
     if (!fault.empty()) return fault;

@@ -1,6 +1,8 @@
 // The values of a step's drafts, and the rules that they must keep.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "dspark/drafter.hpp"
@@ -46,11 +48,33 @@ struct Wanted {
 };
 
 /// Zeroes what a drafter wrote for one entry without being asked.
-void clear_unwanted(const Results& entry, Wanted wanted);
+inline void clear_unwanted(const Results& entry, Wanted wanted) {
+  if (wanted.positions < entry.ids.size()) {
+    std::ranges::fill(entry.ids.subspan(wanted.positions), 0);
+    std::ranges::fill(entry.confidences.subspan(wanted.positions), 0.0F);
+    std::ranges::fill(entry.margins.subspan(wanted.positions), 0.0F);
+  }
+  if (wanted.sample || entry.q.empty()) return;
+  std::ranges::fill(entry.support, 0);
+  std::ranges::fill(entry.q, 0.0F);
+}
+
 /// Whether all that `clear_unwanted` would clear is zero, but for support ids, which need only be in the vocabulary.
 bool unwanted_is_clear(const Results& entry, Wanted wanted, std::uint32_t vocab_size);
 
+/// The part of `find_fault` that concerns distributions.
+std::string_view find_sampling_fault(Results entry, std::uint32_t positions, std::uint32_t vocab_size);
+
 /// The rule that one entry's wanted values break; empty if they keep all.
-std::string_view find_fault(const Results& entry, Wanted wanted, std::uint32_t vocab_size);
+inline std::string_view find_fault(const Results& entry, Wanted wanted, std::uint32_t vocab_size) {
+  for (std::size_t j = 0; j < wanted.positions; ++j) {
+    if (static_cast<std::uint32_t>(entry.ids[j]) >= vocab_size) return "an id is outside the vocabulary";
+    if (!(entry.confidences[j] >= 0 && entry.confidences[j] <= 1)) return "a confidence is outside [0, 1]";
+  }
+  for (const float margin : entry.margins.first(wanted.margins ? wanted.positions : 0)) {
+    if (margin < 0 || !std::isfinite(margin)) return "a margin is negative or not finite";
+  }
+  return wanted.sample ? find_sampling_fault(entry, wanted.positions, vocab_size) : std::string_view{};
+}
 
 }  // namespace dspark::protocol

@@ -112,7 +112,8 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   return FrameStatus::ok;
 }
 
-EntryStatus StateMachine::apply(const protocol::StepEntry& entry, std::uint32_t& reset_slots) {
+[[gnu::always_inline]] inline EntryStatus StateMachine::apply(const protocol::StepEntry& entry,
+                                                              std::uint32_t& reset_slots) {
   const Geometry& geometry = spec_.geometry;
   Slot& slot = slots_[entry.slot];
   if (slot.generation && protocol::is_newer(*slot.generation, entry.generation)) return EntryStatus::stale_generation;
@@ -139,7 +140,7 @@ EntryStatus StateMachine::apply(const protocol::StepEntry& entry, std::uint32_t&
   return range ? EntryStatus::ok : EntryStatus::bad_entry;
 }
 
-void StateMachine::add_to_batch(std::size_t index, std::uint32_t first_row) {
+[[gnu::always_inline]] inline void StateMachine::add_to_batch(std::size_t index, std::uint32_t first_row) {
   const protocol::StepEntry& entry = step_.entries[index];
   const std::size_t place = batch_.entries.size();
   Entry& added = batch_entries_[place] = {.range = slots_[entry.slot].range,
@@ -180,7 +181,8 @@ void StateMachine::spread_results() {
   }
 }
 
-void StateMachine::settle_entry(std::size_t batch_index, bool drafter_failed, Finished& finished) {
+[[gnu::always_inline]] inline void StateMachine::settle_entry(std::size_t batch_index, bool drafter_failed,
+                                                              Finished& finished) {
   const Entry& entry = batch_entries_[batch_index];
   const std::size_t index = step_index_[batch_index];
   const Results drafts = reply_.drafts_of(index);
@@ -191,7 +193,7 @@ void StateMachine::settle_entry(std::size_t batch_index, bool drafter_failed, Fi
                                      ? "the drafter failed it"
                                      : protocol::find_fault(drafts, wanted, spec_.geometry.vocab_size);
   if (!fault.empty()) {
-    protocol::clear(drafts);
+    protocol::clear(reply_.drafts_of(index));
     answer.status = EntryStatus::internal;
     slots_[entry.slot].range = {};
     finished.reset_slots |= 1U << entry.slot;
