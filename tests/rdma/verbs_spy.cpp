@@ -29,6 +29,7 @@ struct Counts {
 
 ibv_context_ops real;
 thread_local bool just_armed = false;
+thread_local int armed_channel = -1;
 
 int post_send(ibv_qp* pair, ibv_send_wr* first, ibv_send_wr** refused) {
   ++counts.send_calls;
@@ -49,6 +50,7 @@ int req_notify_cq(ibv_cq* queue, int solicited_only) {
   static const char* const delay_ms = std::getenv("VERBS_SPY_ARM_DELAY_MS");  // NOLINT(concurrency-mt-unsafe)
   if (delay_ms != nullptr) std::this_thread::sleep_for(std::chrono::milliseconds{std::strtol(delay_ms, nullptr, 10)});
   just_armed = true;
+  armed_channel = queue->channel->fd;
   return real.req_notify_cq(queue, solicited_only);
 }
 
@@ -75,6 +77,7 @@ extern "C" ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 
 extern "C" int ppoll(pollfd* fds, nfds_t nfds, const timespec* timeout, const sigset_t* ss) {
   static const auto next = reinterpret_cast<decltype(&ppoll)>(::dlsym(RTLD_NEXT, __func__));
-  if (just_armed) ++counts.blind_sleeps;
+  // A connection whose peer hung up meanwhile is not polled again, and not slept on either.
+  for (nfds_t i = 0; i < nfds; ++i) counts.blind_sleeps += just_armed && fds[i].fd == armed_channel;
   return next(fds, nfds, timeout, ss);
 }
