@@ -11,9 +11,7 @@
 namespace dspark::cli {
 namespace {
 
-using Verdict = ops::Finding::Verdict;
-
-std::string_view name_of(Verdict verdict) {
+std::string_view name_of(ops::Finding::Verdict verdict) {
   return std::array{"ok", "warn", "fail"}.at(static_cast<std::size_t>(verdict));
 }
 
@@ -47,7 +45,8 @@ class Doctor final : public Command {
       if (!fix.empty()) std::cout << fmt::format("      fix: {}\n", fix);
     }
     if (json_) std::cout << all.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
-    return std::ranges::count(findings, Verdict::fail, &ops::Finding::verdict) == 0 ? kExitOk : kExitBadConfig;
+    return std::ranges::count(findings, ops::Finding::Verdict::fail, &ops::Finding::verdict) == 0 ? kExitOk
+                                                                                                  : kExitBadConfig;
   }
 
  private:

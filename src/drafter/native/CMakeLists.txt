@@ -11,3 +11,5 @@ dspark_library(dspark_native
     # The model
     backbone.cpp heads.cpp native_drafter.cpp weights.cpp
   LINKS dspark_base dspark_protocol dspark_drafter hwy::hwy nlohmann_json::nlohmann_json OpenSSL::Crypto)
+# Highway includes this file again for each instruction set.
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
