@@ -35,7 +35,7 @@ struct Ask {
   std::uint32_t slot = 0;
   /// Leave it out for a prefill chunk that is not the last: the rows are stored and nothing is drafted.
   std::optional<std::int32_t> anchor_token;
-  /// How many drafts; 0 for all. A sampled session always drafts all.
+  /// How many drafts; 0 for all.
   std::uint8_t wanted = 0;
   /// How many drafts the engine verified last round, for the worker's acceptance figures.
   std::uint8_t verified = 0;

@@ -10,6 +10,8 @@
 #include "cli/drafter_choice.hpp"
 #include "cli/inject_option.hpp"
 #include "dspark/server.hpp"
+#include "transport/network_transport.hpp"
+#include "worker/worker.hpp"
 
 namespace dspark::cli {
 namespace {
@@ -92,6 +94,9 @@ class Serve final : public Command {
       throw ConfigError("--no-rdma contradicts --rdma require; leave one out");
     }
     if (no_rdma_) options_.network.rdma = RdmaUse::off;
+    // Before the model, which may take minutes to load.
+    transport::check_options(options_.network);
+    worker::check_options(options_.name, options_.cpu);
     options_.on_drafter_dead = exit_for_dead_drafter;
     const auto [drafter, supervisor] = drafter_.load(
         {.step_timeout = options_.step_timeout, .spin = options_.network.spin, .on_dead = exit_for_dead_drafter});

@@ -32,6 +32,11 @@ struct Server::Parts {
     // As many as open a client's breaker.
     constexpr std::uint64_t kFruitlessSteps = 3;
     if (options.drafter_ready && !options.drafter_ready()) return "the drafter is restarting";
+    // Only for a while, because a load balancer sends no further HELLO to a worker that is not ready.
+    const Time refused_at{Duration{static_cast<std::int64_t>(figures.session_refused_at_ns.get())}};
+    if (refused_at != Time{} && Clock::now() - refused_at < std::chrono::seconds{10}) {
+      return "the drafter failed to begin a session";
+    }
     if (figures.engine_scheme.get() != 0 && figures.fruitless_steps_in_a_row.get() >= kFruitlessSteps) {
       return "the drafter is failing every entry";
     }

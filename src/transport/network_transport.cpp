@@ -55,7 +55,32 @@ std::unique_ptr<Uring> make_ring(const NetworkOptions& options) {
   throw ConfigError(fmt::format("cannot listen on {}: {}; {}", address, errno_text(error), fix));
 }
 
+std::vector<Socket> bind_listeners(const NetworkOptions& options) {
+  std::vector<Socket> listeners;
+  for (const std::string& text : options.listen) {
+    const std::size_t first = listeners.size();
+    int error = 0;
+    for (SocketAddress address : HostPort::parse(text).resolve()) {
+      if (listeners.size() > first) address.set_port(SocketAddress::local_of(listeners[first].fd()).port());
+      if (auto listener = listen_on(address)) {
+        listeners.push_back(std::move(*listener));
+        continue;
+      }
+      // A name may also stand for an address of a family that this machine lacks.
+      error = errno;
+      if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) throw_cannot_listen(address.text(), error);
+    }
+    if (listeners.size() == first) throw_cannot_listen(text, error);
+  }
+  return listeners;
+}
+
 }  // namespace
+
+void check_options(const NetworkOptions& options) {
+  std::ignore = AllowList(options.allow);
+  bind_listeners(validated(options));
+}
 
 std::size_t locked_bytes(MessageLimits limits, std::uint32_t max_connections) {
   return max_connections * (buffer_bytes(limits.request_bytes) + buffer_bytes(limits.reply_bytes));
@@ -86,7 +111,7 @@ void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
   }
 
   if (options_.rdma != RdmaUse::off) rdma_ = make_rdma_service(options_, limits, {arena.bytes, reply_buffers_.bytes()});
-  std::vector<Socket> listeners = bind_listeners();
+  std::vector<Socket> listeners = bind_listeners(options_);
   port_ = SocketAddress::local_of(listeners.front().fd()).port();
   bool pinned_by_rdma = false;
   for (const Socket& listener : listeners) {
@@ -108,26 +133,6 @@ void NetworkTransport::shut_down() {
   while (handover_.retired.pop()) {
   }
   rdma_.reset();
-}
-
-std::vector<Socket> NetworkTransport::bind_listeners() {
-  std::vector<Socket> listeners;
-  for (const std::string& text : options_.listen) {
-    const std::size_t first = listeners.size();
-    int error = 0;
-    for (SocketAddress address : HostPort::parse(text).resolve()) {
-      if (listeners.size() > first) address.set_port(SocketAddress::local_of(listeners[first].fd()).port());
-      if (auto listener = listen_on(address)) {
-        listeners.push_back(std::move(*listener));
-        continue;
-      }
-      // A name may also stand for an address of a family that this machine lacks.
-      error = errno;
-      if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) throw_cannot_listen(address.text(), error);
-    }
-    if (listeners.size() == first) throw_cannot_listen(text, error);
-  }
-  return listeners;
 }
 
 bool NetworkTransport::offer_rdma(const SocketAddress& address) {

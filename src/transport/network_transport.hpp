@@ -29,7 +29,6 @@ class NetworkTransport final : public Transport {
   [[nodiscard]] const std::vector<std::string>& endpoints() const { return endpoints_; }
 
  private:
-  std::vector<Socket> bind_listeners();
   bool offer_rdma(const SocketAddress& address);
 
   NetworkOptions options_;
@@ -46,6 +45,9 @@ class NetworkTransport final : public Transport {
   Switchboard switchboard_;
   std::optional<Admission> admission_;
 };
+
+/// Throws ConfigError if a transport with these options could not listen now.
+void check_options(const NetworkOptions& options);
 
 /// The memory that a worker with these settings locks.
 std::size_t locked_bytes(MessageLimits limits, std::uint32_t max_connections);

@@ -72,6 +72,7 @@ bool Dispatcher::drafter_is_away(Bytes message, Time now) {
   const auto header = protocol::parse_header(message, message.size());
   if (!header || (header->op != protocol::Op::hello && header->op != protocol::Op::step)) return false;
   bool away = true;
+  bool restarted = false;
   call_drafter(now, [&] {
     const std::uint64_t incarnation = drafter_->incarnation();
     if (incarnation == 0) return;
@@ -79,12 +80,31 @@ bool Dispatcher::drafter_is_away(Bytes message, Time now) {
       const Spec spec = drafter_->spec();
       if (spec.geometry != machine_.spec().geometry) throw std::runtime_error("it came back with another geometry");
       machine_.forget_windows(spec);
-      if (const auto& session = machine_.session()) drafter_->begin_session(session->max_model_len, session->mode);
-      incarnation_ = incarnation;
     }
+    restarted = std::exchange(incarnation_, incarnation) != incarnation;
     away = false;
   });
+  if (restarted && machine_.session()) tell_drafter_of_session(0, now);
   return away;
+}
+
+/// A session that the drafter does not take is ended, so that the next HELLO starts afresh.
+bool Dispatcher::tell_drafter_of_session(std::uint32_t slots_to_reset, Time now) {
+  const bool told = call_drafter(now, [&] {
+    reset_slots(slots_to_reset);
+    drafter_->begin_session(machine_.session()->max_model_len, machine_.session()->mode);
+  });
+  figures_->session_refused_at_ns.set(told ? 0 : static_cast<std::uint64_t>(now.time_since_epoch().count()));
+  if (told) return true;
+  machine_.end_session();
+  ask_drafter_health();
+  return false;
+}
+
+void Dispatcher::ask_drafter_health() {
+  bool healthy = false;
+  call_drafter(Clock::now(), [&] { healthy = drafter_->healthy(); });
+  if (!healthy) figures_->drafter_unhealthy.set(1);
 }
 
 void Dispatcher::note_holder(const Request& request, bool by_hello) {
@@ -104,12 +124,7 @@ void Dispatcher::reset_slots(std::uint32_t slots) {
 std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, const Request& request, Time now) {
   const auto hello = load<protocol::Hello>(request.message, sizeof(protocol::Header));
   const Mode mode{hello.sample_mode};
-  const bool told = call_drafter(now, [&] {
-    reset_slots(begun.reset_slots);
-    drafter_->begin_session(hello.max_model_len, mode);
-  });
-  if (!told) {
-    machine_.end_session();
+  if (!tell_drafter_of_session(begun.reset_slots, now)) {
     figures_->counters.internal_errors.add();
     return seal_reply(begun.request, FrameStatus::internal, 0, request.reply);
   }
@@ -141,9 +156,7 @@ std::size_t Dispatcher::draft(const StateMachine::Begun& begun, MutableBytes rep
   }
   if (finished.reset_slots != 0) {
     if (!failed) log_drafter_("an entry was answered INTERNAL: {}", finished.fault);
-    bool healthy = false;
-    call_drafter(now, [&] { healthy = drafter_->healthy(); });
-    if (!healthy) figures_->drafter_unhealthy.set(1);
+    ask_drafter_health();
     call_drafter(now, [&] { reset_slots(finished.reset_slots); });
   }
   return finished.reply_bytes;

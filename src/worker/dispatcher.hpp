@@ -25,6 +25,8 @@ class Dispatcher {
   template <typename Call>
   bool call_drafter(Time now, Call call);
   bool drafter_is_away(Bytes message, Time now);
+  bool tell_drafter_of_session(std::uint32_t slots_to_reset, Time now);
+  void ask_drafter_health();
   void note_holder(const Request& request, bool by_hello);
   void reset_slots(std::uint32_t slots);
   std::size_t begin_session(const StateMachine::Begun& begun, const Request& request, Time now);

@@ -35,6 +35,8 @@ struct Figures {
   /// The longest run so far of steps in which the drafter threw.
   Counter most_drafter_failures_in_a_row;
   Counter drafter_unhealthy;
+  /// When the drafter failed to begin a session, on the same clock; 0 if it began the last one.
+  Counter session_refused_at_ns;
   /// How many of the latest steps, in a row, had all their entries answered INTERNAL.
   Counter fruitless_steps_in_a_row;
 };

@@ -11,21 +11,13 @@ namespace {
 
 constexpr protocol::Header kMalformedReply{.status = FrameStatus::malformed};
 
-void validate(const Spec& spec, const std::string& name, std::optional<unsigned> cpu) {
+void validate(const Spec& spec) {
   spec.geometry.validate();
   if (spec.max_model_len == 0) throw ConfigError("--max-model-len is 0; give the highest position that engines use");
   if (!spec.offers_greedy && !spec.offers_sampling)
     throw ConfigError("the drafter offers neither greedy nor sampled mode");
   if (spec.offers_sampling && spec.geometry.vocab_size < kSupportSize) {
     throw ConfigError("a vocabulary under 32 cannot be sampled; the drafter must not offer sampling");
-  }
-  if (name.size() > protocol::HelloReply{}.name.size()) {
-    throw ConfigError(fmt::format("--name has {} bytes; shorten it to 40", name.size()));
-  }
-  cpu_set_t allowed;
-  ::sched_getaffinity(0, sizeof allowed, &allowed);
-  if (cpu && !CPU_ISSET(*cpu, &allowed)) {
-    throw ConfigError(fmt::format("--cpu {} is not one of this process's CPUs; see `taskset -cp $$`", *cpu));
   }
 }
 
@@ -37,6 +29,17 @@ void pin(std::jthread& thread, unsigned cpu) {
 }
 
 }  // namespace
+
+void check_options(const std::string& name, std::optional<unsigned> cpu) {
+  if (name.size() > protocol::HelloReply{}.name.size()) {
+    throw ConfigError(fmt::format("--name has {} bytes; shorten it to 40", name.size()));
+  }
+  cpu_set_t allowed;
+  ::sched_getaffinity(0, sizeof allowed, &allowed);
+  if (cpu && !CPU_ISSET(*cpu, &allowed)) {
+    throw ConfigError(fmt::format("--cpu {} is not one of this process's CPUs; see `taskset -cp $$`", *cpu));
+  }
+}
 
 transport::Service dspark_service(Figures& figures) {
   return {.name = protocol::kServiceName,
@@ -54,7 +57,8 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, const s
                std::optional<unsigned> cpu, Faults faults)
     : transport_(&transport) {
   const Spec spec = drafter.spec();
-  validate(spec, name, cpu);
+  validate(spec);
+  check_options(name, cpu);
   const MessageLimits limits = message_limits(spec.geometry);
   arena_ = make_arena(transport.arena_bytes(limits));
   drafter.prepare(arena_);

@@ -7,6 +7,9 @@
 
 namespace dspark::worker {
 
+/// Throws ConfigError if a worker would refuse them.
+void check_options(const std::string& name, std::optional<unsigned> cpu);
+
 /// How the network transport recognises dspark-v1.
 transport::Service dspark_service(Figures& figures);
 

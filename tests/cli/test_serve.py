@@ -37,7 +37,7 @@ def test_bad_usage_is_one_line_and_status_2(flags, cause):
 
 
 def refusal(*flags):
-    done = run("serve", "--log-level", "error", *flags)
+    done = run("serve", "--listen", "127.0.0.1:0", "--log-level", "error", *flags)
     error = json.loads(done.stdout)["error"]
     assert (done.returncode, error["kind"], done.stderr) == (1, "config", f"dsparkd: {error['message']}\n")
     return error["message"]
@@ -59,6 +59,8 @@ def refusal(*flags):
         ("--listen 127.0.0.1", "HOST:PORT"),
         ("--listen 127.0.0.1:65536", "HOST:PORT"),
         ("--allow 127.0.0.1/33", "--allow"),
+        ("--drafter dspark:/nowhere --listen 0.0.0.0:0", "--allow"),
+        ("--drafter dspark:/nowhere --cpu 100000", "--cpu"),
         ("--drafter gpt", "hash, null"),
         ("--drafter dspark:", "dspark:DIR"),
         ("--device cuda", "is for --drafter torch"),

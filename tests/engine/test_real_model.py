@@ -20,7 +20,10 @@ NEW_TOKENS = 48
 
 @pytest.fixture(scope="module")
 def target():
-    return AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+    try:
+        return AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{TARGET} cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import wire
+from support import needs, wire
 from support.monitor import METRICS, get, scrape
 from support.streams import SCHEMES, TCP_IOS, Engine, dial, framed
 from support.worker import Worker, eventually
@@ -48,7 +48,7 @@ def on_a_small_disk(folder, full):
     """A command prefix that mounts 16 KiB there, in a namespace."""
     filling = 'head -c 16384 /dev/zero >"$0/filler" && ' if full else ""
     script = f'mount -t tmpfs -o size=16k tmpfs "$0" && {filling}exec "$@"'
-    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
+    return [*needs.mount_namespace(), "sh", "-c", script, folder]
 
 
 def test_a_full_disk_costs_only_the_updates_of_the_status_file(tmp_path):

@@ -7,14 +7,22 @@
 
 namespace {
 
-enum Mood { kWell, kHang, kThrow, kSicken, kFailEntry };
+enum Mood { kWell, kHang, kThrow, kSicken, kFailEntry, kRefuseSessions, kSickenAtSession, kRestartAndRefuseOnce };
 
 class MoodyDrafter final : public dspark::Drafter {
  public:
   [[nodiscard]] dspark::Spec spec() const override { return {}; }
 
+  void begin_session(std::uint32_t /*max_model_len*/, dspark::Mode /*mode*/) override {
+    if (mood_ < kRefuseSessions) return;
+    if (mood_ != kRefuseSessions) mood_ = mood_ == kSickenAtSession ? kSicken : kWell;
+    throw std::runtime_error("as asked");
+  }
+  std::uint64_t incarnation() override { return incarnation_; }
+
   void step(const dspark::Batch& batch) override {
     mood_ = batch.entries[0].anchor_token;
+    if (mood_ == kRestartAndRefuseOnce) ++incarnation_;
     if (mood_ == kHang) released_.wait(false);
     if (mood_ == kThrow) throw std::runtime_error("as asked");
     batch.results.failed[0] = mood_ == kSicken || mood_ == kFailEntry ? 1 : 0;
@@ -29,6 +37,7 @@ class MoodyDrafter final : public dspark::Drafter {
 
  private:
   int mood_ = kWell;
+  std::uint64_t incarnation_ = 1;
   std::atomic<bool> released_{false};
 };
 

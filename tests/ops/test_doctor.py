@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import pytest
+from support import needs
 from support.worker import BUILD, DSPARKD, PATIENCE_S, run
 
 HUGE_PAGES = "kernel/mm/hugepages/hugepages-2048kB/free_hugepages"
@@ -19,7 +20,7 @@ def doctor(tmp_path):
         for name, text in dict(sys_files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount --bind "$0" /sys && exec "$@"']
+        namespace = [*needs.mount_namespace(), "sh", "-c", 'mount --bind "$0" /sys && exec "$@"']
         command = [*namespace, tmp_path, *prefix, DSPARKD, "doctor", "--json", *flags]
         result = subprocess.run(command, stdout=subprocess.PIPE, timeout=PATIENCE_S, check=False)
         findings = json.loads(result.stdout)

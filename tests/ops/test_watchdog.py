@@ -10,7 +10,7 @@ from support.monitor import get, scrape
 from support.streams import framed
 from support.worker import BUILD, PATIENCE_S, Worker, eventually
 
-WELL, HANG, THROW, SICKEN, FAIL_ENTRY = range(5)
+WELL, HANG, THROW, SICKEN, FAIL_ENTRY, REFUSE_SESSIONS, SICKEN_AT_SESSION, RESTART_AND_REFUSE_ONCE = range(8)
 OK = (200, "ok\n")
 
 
@@ -57,6 +57,31 @@ def test_a_drafter_that_says_it_is_unhealthy_is_reported(tmp_path):
     with moody(tmp_path) as worker:
         assert worker.step(SICKEN) == wire.ENTRY_INTERNAL
         worker.assert_dead_of("unhealthy")
+
+
+def test_a_drafter_that_begins_no_session_is_not_ready(tmp_path):
+    with moody(tmp_path) as worker:
+        worker.step(REFUSE_SESSIONS)
+        assert wire.frame_status(worker.engine.hello()) == wire.INTERNAL
+        assert get(worker.http_port, "/readyz") == (503, "the drafter failed to begin a session\n")
+        assert get(worker.http_port, "/healthz") == OK
+
+
+def test_a_drafter_that_dies_between_sessions_is_reported(tmp_path):
+    with moody(tmp_path) as worker:
+        worker.step(SICKEN_AT_SESSION)
+        assert wire.frame_status(worker.engine.hello()) == wire.INTERNAL
+        worker.assert_dead_of("unhealthy")
+
+
+def test_a_session_that_a_restarted_drafter_refuses_gives_way_to_the_next(tmp_path):
+    with moody(tmp_path) as worker:
+        worker.step(RESTART_AND_REFUSE_ONCE)
+        step = worker.engine.step_message([wire.Entry(0, 1, 0, 1, 1, WELL)])
+        assert wire.frame_status(worker.engine.link.call(step)) == wire.NO_SESSION
+        assert wire.frame_status(worker.engine.hello()) == wire.OK
+        assert worker.step(WELL) == wire.OK
+        assert get(worker.http_port, "/readyz") == OK
 
 
 def test_it_takes_twenty_whole_failures_in_a_row(tmp_path):

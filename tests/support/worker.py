@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 from support import wire
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -55,6 +57,8 @@ class Worker:
         self.ready = json.loads((has_spoken and self.process.stdout.readline()) or "{}")
         if not self.ready.get("ready"):
             self.kill()
+            if not prefix and "io_uring_setup" in str(self.ready):
+                pytest.skip("this machine forbids io_uring")
             raise AssertionError(f"the worker did not start: {self.ready}\n{self.log}")
         self.port = self.ready["port"]
 

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
-from support import wire
+from support import needs, wire
 from support.wire import Entry
 from support.worker import PATIENCE_S, Worker
 
@@ -134,6 +134,7 @@ def test_allow_keeps_other_networks_out():
 
 
 def test_several_addresses_a_host_name_and_ipv6():
+    needs.ipv6_loopback()
     with Worker("--listen", "[::1]:0", "--listen", "localhost:0", "--rdma", "off") as worker:
         endpoints = worker.ready["endpoints"]
         assert len(endpoints) >= 6

@@ -8,6 +8,7 @@
 #include "dspark/client.hpp"
 #include "dspark/server.hpp"
 #include "support/allocations.hpp"
+#include "transport/tcp/uring.hpp"
 
 namespace dspark {
 namespace {
@@ -100,9 +101,16 @@ TEST_P(HotPath, TheDrafterReadsTheOnlyCopyOfTheRows) {
   EXPECT_EQ(std::memcmp(arena.data() + witness.rows_offset - prefix_bytes, "DSP1", 4), 0);
 }
 
+/// Docker's default profile forbids io_uring.
+std::vector<TcpIo> allowed_tcp_ios() try {
+  std::ignore = transport::Uring(1);
+  return {TcpIo::uring, TcpIo::sockets};
+} catch (const std::system_error&) {
+  return {TcpIo::sockets};
+}
+
 INSTANTIATE_TEST_SUITE_P(Tcp, HotPath,
-                         testing::Combine(testing::Values(TcpIo::uring, TcpIo::sockets),
-                                          testing::Values("tcp", "o1tcp"),
+                         testing::Combine(testing::ValuesIn(allowed_tcp_ios()), testing::Values("tcp", "o1tcp"),
                                           testing::Values(Mode::greedy, Mode::sampled)));
 
 }  // namespace

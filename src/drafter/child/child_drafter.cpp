@@ -11,7 +11,7 @@ constexpr int kMaxFailuresInARow = 20;
 /// A model that takes longer needs the core more than the worker needs the few microseconds.
 constexpr Duration kMaxAnswerSpin = 200us;
 /// Sending a signal takes microseconds. This bound keeps the wait within the slack that the watchdog leaves.
-constexpr Duration kMaxWaitForKill = 900ms;
+constexpr Duration kMaxWaitForExit = 900ms;
 
 }  // namespace
 
@@ -83,7 +83,7 @@ bool ChildDrafter::call(Op op) {
 
   const ChildOptions& options = supervisor_.options();
   if (!mailbox.await_answer(call_count_ - 1, std::min(options.spin, kMaxAnswerSpin),
-                            Clock::now() + options.step_timeout, generation.killed.fd())) {
+                            Clock::now() + options.step_timeout, generation.exited.fd())) {
     give_up("it took longer than --step-timeout-ms");
     return false;
   }
@@ -103,7 +103,7 @@ bool ChildDrafter::call(Op op) {
 void ChildDrafter::give_up(const char* reason) {
   generation_->end(reason);
   generation_->given_up.signal();
-  std::ignore = generation_->killed.wait_until(Clock::now() + kMaxWaitForKill);
+  std::ignore = generation_->exited.wait_until(Clock::now() + kMaxWaitForExit);
 }
 
 }  // namespace dspark::child

@@ -124,8 +124,8 @@ Supervisor::Life Supervisor::live(std::uint64_t number) {
   if (generation != nullptr) generation->end("it is restarting");
   process->kill(life.ending == Ending::fault ? kLastBreath : kGrace,
                 generation != nullptr ? generation->given_up.fd() : -1);
-  if (generation != nullptr) generation->killed.signal();
   life.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), process->reap());
+  if (generation != nullptr) generation->exited.signal();
   return life;
 }
 

@@ -41,10 +41,10 @@ struct Generation {
   const Mailbox mailbox;
   const Time began = Clock::now();
   std::atomic<const char*> end_reason{nullptr};
-  /// From the data thread, which has ended the generation and waits for `killed`.
+  /// From the data thread, which has ended the generation and waits for `exited`.
   Event given_up;
-  /// From the supervisor: the process runs no more, so the rows that it was given may be overwritten.
-  Event killed;
+  /// From the supervisor: the process is gone, so the rows that it was given may be overwritten.
+  Event exited;
   /// False also while a call is in progress.
   std::atomic<bool> last_call_succeeded{true};
   std::atomic<bool> has_drafted{false};

@@ -119,9 +119,14 @@ int try_connect(int fd, const Endpoint& endpoint, const SocketAddress& address, 
 
 Socket connect_socket(const Endpoint& endpoint, const Deadline& deadline) {
   int error = 0;
-  for (const SocketAddress& address : endpoint.worker.resolve()) {
+  const std::vector<SocketAddress> addresses = endpoint.worker.resolve();
+  auto left = std::ssize(addresses);
+  for (const SocketAddress& address : addresses) {
+    // An address that drops packets must leave time for those after it.
+    const Time now = Clock::now();
+    const Deadline share{now + (deadline.at - now) / left--, deadline.cancel_fd};
     Fd fd(::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    error = fd ? try_connect(fd.get(), endpoint, address, deadline) : errno;
+    error = fd ? try_connect(fd.get(), endpoint, address, share) : errno;
     if (error == 0) return Socket(std::move(fd));
   }
   throw std::runtime_error(errno_text(error) + (error == ECONNREFUSED ? " (is the worker running there?)" : ""));
