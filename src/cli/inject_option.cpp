@@ -35,7 +35,8 @@ void add_fault(std::string_view text, Faults& faults) {
     faults.delay =
         std::chrono::microseconds(static_cast<std::int64_t>(1000 * number_between(value, 0.0, kLongestDelayMs)));
   } else if (kind == "status" || kind == "hello-status") {
-    (kind == "status" ? faults.step : faults.hello) = {times, parse_status(value, FrameStatus::unsupported_op)};
+    Faults::Refusal& refusal = kind == "status" ? faults.step : faults.hello;
+    refusal = {times, parse_status(value, FrameStatus::unsupported_op)};
   } else if (kind == "entry") {
     const auto [name, slot] = split_once(value, '@');
     faults.entry = {times, parse_status(name, EntryStatus::internal)};
