@@ -115,7 +115,7 @@ class Contenders {
     protocol::Step step{.head = {.entry_count = static_cast<std::uint16_t>(block.requests),
                                  .row_count = block.requests * block.rows,
                                  .row_bytes = static_cast<std::uint32_t>(spec_.geometry.row_bytes())}};
-    for (std::uint8_t slot = 0; slot < step.size(); ++slot) {
+    for (std::uint8_t slot = 0; slot < static_cast<std::uint8_t>(step.size()); ++slot) {
       step.entries.at(slot) = {
           .slot = slot, .flags = protocol::kNeedDraft, .row_count = block.rows, .anchor_pos = block.rows};
     }
