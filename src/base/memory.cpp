@@ -44,6 +44,26 @@ void touch(MutableBytes memory) {
   }
 }
 
+void* reserve_from_huge_page_boundary(std::size_t bytes) {
+  const std::size_t whole_pages_bytes = round_up(bytes, page_bytes());
+  auto* const start = static_cast<std::byte*>(
+      map_or_throw(nullptr, whole_pages_bytes + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1));
+  const std::size_t lead_bytes = -reinterpret_cast<std::uintptr_t>(start) % kHugePageBytes;
+  if (lead_bytes > 0) ::munmap(start, lead_bytes);
+  ::munmap(start + lead_bytes + whole_pages_bytes, kHugePageBytes - lead_bytes);
+  return start + lead_bytes;
+}
+
+/// Most machines give shared memory no huge pages at a fault, but from Linux 6.1 on they do when asked like this.
+void collapse_into_huge_pages(MutableBytes memory) {
+  constexpr int kMadviseCollapse = 25;  // Debian 12's C library has no name for it.
+  for (std::size_t at = 0; at + kHugePageBytes <= memory.size(); at += kHugePageBytes) {
+    // The kernel collapses only what has a page.
+    ::madvise(&memory[at], page_bytes(), MADV_POPULATE_WRITE);
+    ::madvise(&memory[at], kHugePageBytes, kMadviseCollapse);
+  }
+}
+
 Fd huge_page_file(std::size_t bytes) {
   Fd file(::memfd_create("dspark-arena", MFD_CLOEXEC | MFD_HUGETLB));
   return file && ::fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) == 0 ? std::move(file) : Fd{};
@@ -58,7 +78,9 @@ void Mapping::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes)
 Mapping::Mapping(void* start, std::size_t bytes) : start_(static_cast<std::byte*>(start), Unmap{bytes}) {}
 
 Mapping Mapping::of_file(int fd, std::size_t bytes) {
-  Mapping mapping(map_or_throw(nullptr, bytes, kReadWrite, MAP_SHARED, fd), bytes);
+  Mapping mapping(reserve_from_huge_page_boundary(bytes), bytes);
+  map_or_throw(mapping.bytes().data(), bytes, kReadWrite, MAP_SHARED | MAP_FIXED, fd);
+  collapse_into_huge_pages(mapping.bytes());
   touch(mapping.bytes());
   return mapping;
 }

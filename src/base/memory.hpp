@@ -40,7 +40,7 @@ class Mapping {
 /// A file in memory, of a size that nobody can change.
 Fd make_memory_file(const char* name, std::size_t bytes);
 
-/// At least `bytes`, on huge pages if the machine has some reserved.
+/// At least `bytes`, on huge pages where the machine gives some.
 Arena make_arena(std::size_t bytes);
 /// Maps an arena that another process made.
 Arena adopt_arena(Fd file);

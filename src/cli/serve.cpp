@@ -136,7 +136,7 @@ class Serve final : public Command {
     flags.number("--traffic-class", network.traffic_class, "Of RDMA packets");
     flags.choice("--tcp-io", network.tcp_io,
                  {{"auto", TcpIo::automatic}, {"uring", TcpIo::uring}, {"sockets", TcpIo::sockets}},
-                 "How TCP is read and written");
+                 "auto takes sockets, which measure faster");
     flags.number("--max-connections", network.max_connections, "Admitted at once, 2 to 64");
     flags.duration<milliseconds>("--spin-ms", network.spin, "How long to poll after a request before sleeping");
   }

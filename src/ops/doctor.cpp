@@ -81,7 +81,7 @@ Finding examine_io_uring() {
     return {"io_uring", Verdict::ok, "available", ""};
   } catch (const std::system_error& error) {
     return {"io_uring", Verdict::warn, error.what(),
-            "nothing, as plain sockets serve instead; io_uring needs Linux 5.19 and a seccomp profile that allows it"};
+            "nothing, unless you want --tcp-io uring, which needs Linux 5.19 and a seccomp profile that allows it"};
   }
 }
 
@@ -90,8 +90,8 @@ Finding examine_huge_pages(std::size_t locked_bytes) {
   const std::size_t free =
       parse_number<std::size_t>(first_line("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages")).value_or(0);
   const std::string shared = first_line("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
-  const bool transparent =
-      !shared.empty() && shared.find("[never]") == std::string::npos && shared.find("[deny]") == std::string::npos;
+  // The worker asks for them, which overrides every setting but this one.
+  const bool transparent = !shared.empty() && shared.find("[deny]") == std::string::npos;
   return judge("huge pages", free >= needed || transparent,
                fmt::format("{} are free and the arena takes {}; transparent ones are {} for it", free, needed,
                            transparent ? "on" : "off"),

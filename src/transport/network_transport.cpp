@@ -33,18 +33,14 @@ NetworkOptions validated(NetworkOptions options) {
 }
 
 std::unique_ptr<Uring> make_ring(const NetworkOptions& options) {
-  if (options.tcp_io == TcpIo::sockets) return nullptr;
+  // `automatic` takes sockets, which measure faster than io_uring in a small round and as fast in a large one.
+  if (options.tcp_io != TcpIo::uring) return nullptr;
   try {
     return std::make_unique<Uring>(2 * options.max_connections);
   } catch (const std::system_error& error) {
-    if (options.tcp_io == TcpIo::uring) {
-      throw ConfigError(
-          fmt::format("{}; io_uring needs Linux 5.19 and a seccomp profile that allows it, so use "
-                      "--tcp-io sockets here",
-                      error.what()));
-    }
-    log::info("TCP runs on plain sockets ({})", error.what());
-    return nullptr;
+    throw ConfigError(
+        fmt::format("{}; io_uring needs Linux 5.19 and a seccomp profile that allows it, so use --tcp-io sockets here",
+                    error.what()));
   }
 }
 

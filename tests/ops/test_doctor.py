@@ -60,9 +60,9 @@ def test_io_uring_that_is_forbidden(doctor):
 @pytest.mark.parametrize(
     ("subject", "sys_files", "fix"),
     [
-        ("huge pages", {HUGE_PAGES: "32", SHARED_HUGE_PAGES: "always advise [never]"}, "sysctl vm.nr_hugepages=33"),
-        ("huge pages", {HUGE_PAGES: "33", SHARED_HUGE_PAGES: "always advise [never]"}, ""),
-        ("huge pages", {HUGE_PAGES: "0", SHARED_HUGE_PAGES: "always [advise] never"}, ""),
+        ("huge pages", {HUGE_PAGES: "32", SHARED_HUGE_PAGES: "always never [deny]"}, "sysctl vm.nr_hugepages=33"),
+        ("huge pages", {HUGE_PAGES: "33", SHARED_HUGE_PAGES: "always never [deny]"}, ""),
+        ("huge pages", {HUGE_PAGES: "0", SHARED_HUGE_PAGES: "always advise [never]"}, ""),
         ("CPU governor", {GOVERNOR: "powersave"}, "cpupower frequency-set --governor performance"),
         ("CPU governor", {GOVERNOR: "performance"}, ""),
     ],

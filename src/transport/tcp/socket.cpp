@@ -8,6 +8,18 @@ namespace {
 
 void set_option(int fd, int level, int name, int value) { ::setsockopt(fd, level, name, &value, sizeof value); }
 
+/// BBR paces a burst out, and a request is one burst. Any other choice of the machine's stands.
+void avoid_pacing(int fd) {
+  std::array<char, 16> name{};
+  socklen_t size = name.size();
+  if (::getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size) != 0 || !unpadded(name).starts_with("bbr"))
+    return;
+  // Every user may choose reno.
+  for (const std::string_view other : {"cubic", "reno"}) {
+    if (::setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, other.data(), static_cast<socklen_t>(other.size())) == 0) return;
+  }
+}
+
 }  // namespace
 
 void Socket::shut_down() const {
@@ -31,6 +43,7 @@ std::optional<std::size_t> bytes_moved(ssize_t result) {
 
 void tune_socket(int fd) {
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  avoid_pacing(fd);
   // An idle connection has no time limit, so this is how a peer whose machine died is noticed: within two minutes.
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
