@@ -13,8 +13,11 @@ include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
 # From the bottom up: a folder uses only those before it.
-foreach(folder base protocol transport worker drafter client ops tools cli)
-  add_subdirectory(src/${folder})
+foreach(folder
+    src/base src/protocol src/transport transport src/worker src/drafter src/client src/ops src/server src/tools src/cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
 endforeach()
 if(DSPARK_PYTHON)
   add_subdirectory(src/python)

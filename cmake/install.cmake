@@ -1,9 +1,11 @@
 # The public library is the folders behind include/dspark, as one shared object.
 add_library(dspark SHARED)
 add_library(dsparkd::dspark ALIAS dspark)
-foreach(part base protocol transport worker drafter client ops)
-  target_sources(dspark PRIVATE $<TARGET_OBJECTS:dspark_${part}>)
-  target_link_libraries(dspark PRIVATE dspark_${part})
+foreach(part base protocol transport worker drafter client ops server)
+  if(TARGET dspark_${part})
+    target_sources(dspark PRIVATE $<TARGET_OBJECTS:dspark_${part}>)
+    target_link_libraries(dspark PRIVATE dspark_${part})
+  endif()
 endforeach()
 target_compile_features(dspark PUBLIC cxx_std_20)
 target_include_directories(dspark PUBLIC
