@@ -1,7 +1,8 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(dsparkd VERSION 0.1.0 DESCRIPTION "A remote drafter for speculative decoding" LANGUAGES C CXX)
 
-option(DSPARK_RDMA "Build the RDMA transports, which need rdma-core" ON)
+option(DSPARK_RDMA "Build the RDMA transports, which need rdma-core's headers" ON)
+option(DSPARK_URING "Build TCP on io_uring too, if liburing is recent enough" ON)
 option(DSPARK_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(DSPARK_TESTS "Build the tests and the benchmarks" OFF)
 option(DSPARK_FUZZ "Link the fuzz targets with libFuzzer, which needs clang" OFF)
@@ -13,11 +14,8 @@ include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
 # From the bottom up: a folder uses only those before it.
-foreach(folder
-    src/base src/protocol src/transport transport src/worker src/drafter src/client src/ops src/server src/tools src/cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder src/base src/protocol transport src/worker src/drafter src/client src/ops src/server src/tools src/cli)
+  add_subdirectory(${folder})
 endforeach()
 if(DSPARK_PYTHON)
   add_subdirectory(src/python)

@@ -6,7 +6,7 @@ target_compile_options(dspark_settings INTERFACE
   -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
   $<$<BOOL:${DSPARK_WERROR}>:-Werror>)
 
-# dspark_library(NAME SOURCES ... LINKS ...): one folder of src/.
+# dspark_library(NAME SOURCES ... LINKS ...): one folder.
 function(dspark_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS")
   add_library(${name} STATIC ${arg_SOURCES})

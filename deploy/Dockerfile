@@ -12,7 +12,7 @@ FROM debian:12-slim
 # hadolint ignore=DL3008
 RUN --mount=from=build,source=/src/build,target=/build \
     apt-get update \
-    && apt-get install --yes --no-install-recommends /build/dsparkd_*.deb ibverbs-providers \
+    && apt-get install --yes --no-install-recommends /build/dsparkd_*.deb librdmacm1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 USER 65532:65532
 EXPOSE 18620 18621

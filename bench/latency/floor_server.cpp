@@ -1,14 +1,14 @@
 // floor_server spin|block
 // The least that a worker could do over tcp://: read a frame, and write as many bytes as the worker would. It has the
 // worker's socket options, serves one connection at a time, and prints its port as the worker does.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <iostream>
 
 #include "base/memory.hpp"
 #include "protocol/step_reply.hpp"
-#include "transport/connection.hpp"
-#include "transport/tcp/socket.hpp"
+#include "transport/server/connection.hpp"
+#include "transport/wire/socket.hpp"
 
 namespace dspark {
 namespace {

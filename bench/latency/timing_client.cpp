@@ -14,7 +14,7 @@
 #include "client/connector.hpp"
 #include "protocol/hello.hpp"
 #include "protocol/step.hpp"
-#include "transport/tcp/tcp_link.hpp"
+#include "transport/client/handshake.hpp"
 
 namespace dspark {
 namespace {

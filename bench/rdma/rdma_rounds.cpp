@@ -3,7 +3,7 @@
 // said "ready", it reads lines of
 //   CONTENDER REQUESTS ROWS GAP_MS SPAN_MS
 // and answers each with the request's size and the time of each round in ns. 0 requests make a PING.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 
 #include <iostream>

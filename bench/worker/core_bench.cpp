@@ -1,7 +1,7 @@
 // The work that involves no network: the state machine, and the two rings that rows pass through.
 #include <benchmark/benchmark.h>
 
-#include "client/round_book.hpp"
+#include "client/pending_round.hpp"
 #include "drafter/row_ring.hpp"
 #include "worker/state_machine.hpp"
 
@@ -16,7 +16,7 @@ class Steps {
   Steps() {
     const std::vector<std::byte> hello = protocol::make_hello(spec_, Mode::greedy, "bench");
     copy_bytes(hello, body());
-    machine_.begin(sealed(protocol::Op::hello, hello.size()), reply_);
+    machine_.begin(protocol::parse_message(sealed(protocol::Op::hello, hello.size())), reply_);
     step_.head = {.entry_count = kRequests,
                   .row_count = kRequests * kRowsPerRequest,
                   .row_bytes = static_cast<std::uint32_t>(spec_.geometry.row_bytes())};
@@ -34,7 +34,7 @@ class Steps {
       store(body(), entry + offsetof(protocol::StepEntry, anchor_pos), position_ + kRowsPerRequest);
     }
     position_ += kRowsPerRequest;
-    machine_.begin(sealed(protocol::Op::step, body_bytes_), reply_);
+    machine_.begin(protocol::parse_message(sealed(protocol::Op::step, body_bytes_)), reply_);
     drafter_->step(machine_.batch());
     machine_.finish(false, {}, reply_);
   }
@@ -105,7 +105,7 @@ void client_round(benchmark::State& state, bool writes) {
   const Spec spec = spec_of(state);
   const std::uint32_t slot_count = spec.geometry.max_slots;
   client::Slots slots(spec, 1);
-  client::RoundBook book({.spec = spec}, slots);
+  client::PendingRound pending({.spec = spec}, slots);
   protocol::StepReply reply(spec.geometry);
   std::vector<std::byte> reply_body(protocol::reply_limit_bytes(spec.geometry));
   const std::vector<std::byte> rows(kRowsPerRequest * spec.geometry.row_bytes(), std::byte{1});
@@ -124,11 +124,12 @@ void client_round(benchmark::State& state, bool writes) {
     }
     position += kRowsPerRequest;
     slots.check(asks, Mode::greedy);
-    book.open(asks);
-    const transport::Call call = book.make_step(kSession, static_cast<std::uint64_t>(position), spec.geometry.max_rows);
+    pending.open(asks);
+    const transport::Call call =
+        pending.make_step(kSession, static_cast<std::uint64_t>(position), spec.geometry.max_rows);
     reply.head = {load<protocol::StepHead>(call.prefix, sizeof(protocol::Header)).step_id,
                   static_cast<std::uint16_t>(slot_count), static_cast<std::uint16_t>(spec.geometry.num_spec)};
-    if (!book.settle(Bytes(reply_body).first(protocol::write_step_reply(reply, reply_body))).any_drafted) {
+    if (!pending.settle(Bytes(reply_body).first(protocol::write_step_reply(reply, reply_body))).any_drafted) {
       return state.SkipWithError("a round gave no drafts");
     }
   }

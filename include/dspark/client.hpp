@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -61,7 +62,7 @@ enum class Outcome {
   disabled,
 };
 
-std::string_view to_string(Outcome outcome);
+DSPARK_EXPORT std::string_view to_string(Outcome outcome);
 
 /// The arrays are empty unless the outcome is `drafted`, and valid until the next round begins.
 struct Drafts {
@@ -102,7 +103,7 @@ struct ClientStatus {
 
 /// For one thread at a time. A call that is wrong for its slot's phase throws UsageError and changes nothing; trouble
 /// with the worker or the network never throws.
-class Client {
+class DSPARK_EXPORT Client {
  public:
   /// Connects in the background. Throws ConfigError for bad options.
   explicit Client(const ClientOptions& options);

@@ -69,7 +69,7 @@ struct Batch {
 enum class Mode : std::uint32_t { greedy = 1, sampled = 2 };
 
 /// `spec` and `prepare` are first called while the server starts; from then on only its data thread calls.
-class Drafter {
+class DSPARK_EXPORT Drafter {
  public:
   Drafter() = default;
   Drafter(const Drafter&) = delete;
@@ -86,19 +86,19 @@ class Drafter {
   /// Stores the new rows and drafts. Throwing fails every entry.
   virtual void step(const Batch& batch) = 0;
 
-  /// Asked after a failure. False tells the server's owner that the drafter is beyond use.
+  /// Asked after a failure. False tells the server's owner that the drafter has failed permanently.
   [[nodiscard]] virtual bool healthy() { return true; }
   /// A JSON object, whose keys join the worker's own in STATS.
   [[nodiscard]] virtual std::string stats() { return "{}"; }
 
-  /// For a drafter that can restart; asked before each HELLO and STEP. 0 while it is away, which makes the worker
+  /// For a drafter that can restart; asked before each HELLO and STEP. 0 while it is restarting, which makes the worker
   /// answer INTERNAL. A new value means that it has forgotten every slot and the session.
   [[nodiscard]] virtual std::uint64_t incarnation() { return 1; }
 };
 
 /// Drafts from a digest of the whole window, so that one wrong byte changes the tokens. For tests.
-std::unique_ptr<Drafter> make_hash_drafter(const Spec& spec);
+DSPARK_EXPORT std::unique_ptr<Drafter> make_hash_drafter(const Spec& spec);
 /// Drafts zeros, for measuring the service alone.
-std::unique_ptr<Drafter> make_null_drafter(const Spec& spec);
+DSPARK_EXPORT std::unique_ptr<Drafter> make_null_drafter(const Spec& spec);
 
 }  // namespace dspark

@@ -17,7 +17,8 @@ struct Draw {
 
 /// Draws a token as sampled mode prescribes, and writes the distribution that it was drawn from. Gives nothing if a
 /// logit is NaN or +inf, all are -inf, or there are fewer than `kSupportSize`. Allocates nothing.
-std::optional<std::int32_t> sample(std::span<const float> logits, const Draw& draw,
-                                   std::span<std::int32_t, kSupportSize> support, std::span<float, kSupportSize> q);
+DSPARK_EXPORT std::optional<std::int32_t> sample(std::span<const float> logits, const Draw& draw,
+                                                 std::span<std::int32_t, kSupportSize> support,
+                                                 std::span<float, kSupportSize> q);
 
 }  // namespace dspark

@@ -3,7 +3,9 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "dspark/drafter.hpp"
 #include "dspark/faults.hpp"
@@ -28,13 +30,13 @@ struct ServerOptions {
   /// says that it is unhealthy, or 20 steps in a row fail as a whole. Without it there is no watchdog.
   std::function<void(const std::string& reason)> on_drafter_dead;
   std::chrono::milliseconds step_timeout{10'000};
-  /// For a drafter that can be away: asked for /readyz, on the thread of the HTTP request.
+  /// For a drafter that can restart: asked for /readyz, on the thread of the HTTP request.
   std::function<bool()> drafter_ready;
 };
 
 /// A dspark-v1 worker. It serves on threads of its own from construction to destruction, installs no signal handler
 /// and never ends the process. Its methods may be called from any thread.
-class Server {
+class DSPARK_EXPORT Server {
  public:
   /// Both throw ConfigError if it cannot start. The drafter and the transport must outlive the server.
   Server(const ServerOptions& options, Drafter& drafter);

@@ -4,9 +4,12 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "dspark/export.hpp"
 
 namespace dspark {
 
@@ -33,7 +36,7 @@ struct Geometry {
   /// A row is one bf16 vector per tap.
   [[nodiscard]] std::size_t row_bytes() const { return std::size_t{2} * hidden * taps.size(); }
   /// Throws ConfigError if the protocol cannot carry this shape.
-  void validate() const;
+  DSPARK_EXPORT void validate() const;
 
   bool operator==(const Geometry&) const = default;
 };
@@ -42,8 +45,8 @@ struct Geometry {
 using Identity = std::array<std::uint8_t, 32>;
 
 /// Reads 64 hex digits of any case; throws ConfigError on anything else.
-Identity parse_identity(std::string_view hex);
-std::string to_hex(const Identity& identity);
+DSPARK_EXPORT Identity parse_identity(std::string_view hex);
+DSPARK_EXPORT std::string to_hex(const Identity& identity);
 
 /// What a drafter is and offers.
 struct Spec {
@@ -55,6 +58,21 @@ struct Spec {
   bool offers_greedy = true;
   bool offers_margins = false;
   bool offers_sampling = false;
+};
+
+/// The fields of a spec that someone gave. A checkpoint or a worker supplies the rest.
+struct PartialSpec {
+  std::optional<std::uint32_t> hidden;
+  std::optional<std::vector<std::int32_t>> taps;
+  std::optional<std::uint32_t> window;
+  std::optional<std::uint32_t> num_spec;
+  std::optional<std::uint32_t> vocab_size;
+  std::optional<std::uint32_t> noise_token;
+  std::optional<std::uint32_t> max_slots;
+  std::optional<std::uint32_t> max_rows;
+  std::optional<std::uint32_t> max_model_len;
+  std::optional<Identity> identity;
+  std::optional<Identity> markov_identity;
 };
 
 }  // namespace dspark

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "dspark/export.hpp"
+
 namespace dspark {
 
 enum class FrameStatus : std::int32_t {
@@ -22,7 +24,7 @@ enum class FrameStatus : std::int32_t {
 enum class EntryStatus : std::uint16_t { ok, partial_window, stale_generation, bad_entry, internal };
 
 /// The enumerator's name, or "unknown".
-std::string_view to_string(FrameStatus status);
-std::string_view to_string(EntryStatus status);
+DSPARK_EXPORT std::string_view to_string(FrameStatus status);
+DSPARK_EXPORT std::string_view to_string(EntryStatus status);
 
 }  // namespace dspark

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "dspark/arena.hpp"
+#include "dspark/export.hpp"
 
 namespace dspark {
 
@@ -16,7 +17,7 @@ using ConnectionId = std::uint64_t;
 
 enum class Scheme : std::uint8_t { custom, tcp, o1tcp, o1rdma, rdma };
 
-std::string_view to_string(Scheme scheme);
+DSPARK_EXPORT std::string_view to_string(Scheme scheme);
 
 struct MessageLimits {
   std::uint32_t request_bytes = 0;
@@ -34,7 +35,7 @@ struct Request {
 
 /// `arena_bytes` and `open` are called while the server starts, `wake` from any thread, and the rest by the data
 /// thread, which answers or closes each request before it receives the next.
-class Transport {
+class DSPARK_EXPORT Transport {
  public:
   Transport() = default;
   Transport(const Transport&) = delete;
@@ -57,6 +58,8 @@ class Transport {
   [[nodiscard]] virtual bool is_open(ConnectionId /*connection*/) const { return true; }
   /// The data thread's last call.
   virtual void shut_down() {}
+  /// A HELLO on this connection has been accepted. Called before `protect`.
+  virtual void on_hello(ConnectionId /*connection*/) {}
 };
 
 }  // namespace dspark

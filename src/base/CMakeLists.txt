@@ -1,4 +1,4 @@
-find_package(spdlog 1.10 CONFIG REQUIRED)
+find_package(spdlog 1.9 CONFIG REQUIRED)
 
 dspark_library(dspark_base
   SOURCES fd.cpp log.cpp memory.cpp text.cpp

@@ -1,7 +1,7 @@
 // Logging to standard error. A caller never waits for the output: lines are queued, and dropped if nobody reads them.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <cstdint>

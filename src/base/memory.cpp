@@ -1,7 +1,7 @@
 #include "base/memory.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -17,6 +17,8 @@ namespace {
 
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+/// From Linux 5.14 and 6.1. Older C libraries have no names for them.
+constexpr int kMadvisePopulateWrite = 23, kMadviseCollapse = 25;
 
 void* map_or_throw(void* at, std::size_t bytes, int protection, int flags, int fd, std::size_t offset = 0) {
   void* start = ::mmap(at, bytes, protection, flags, fd, static_cast<off_t>(offset));
@@ -38,7 +40,7 @@ void require_fits_machine(std::size_t bytes) {
 /// Takes the page faults now, after asking for huge pages, so that no round takes them.
 void touch(MutableBytes memory) {
   ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
-  if (::madvise(memory.data(), memory.size(), MADV_POPULATE_WRITE) == 0) return;
+  if (::madvise(memory.data(), memory.size(), kMadvisePopulateWrite) == 0) return;
   for (std::size_t at = 0; at < memory.size(); at += page_bytes()) {
     std::ignore = *static_cast<volatile std::byte*>(&memory[at]);
   }
@@ -56,10 +58,9 @@ void* reserve_from_huge_page_boundary(std::size_t bytes) {
 
 /// Most machines give shared memory no huge pages at a fault, but from Linux 6.1 on they do when asked like this.
 void collapse_into_huge_pages(MutableBytes memory) {
-  constexpr int kMadviseCollapse = 25;  // Debian 12's C library has no name for it.
   for (std::size_t at = 0; at + kHugePageBytes <= memory.size(); at += kHugePageBytes) {
     // The kernel collapses only what has a page.
-    ::madvise(&memory[at], page_bytes(), MADV_POPULATE_WRITE);
+    ::madvise(&memory[at], page_bytes(), kMadvisePopulateWrite);
     ::madvise(&memory[at], kHugePageBytes, kMadviseCollapse);
   }
 }

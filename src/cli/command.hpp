@@ -6,7 +6,7 @@
 
 namespace dspark::cli {
 
-inline constexpr int kExitOk = 0, kExitBadConfig = 1, kExitBadUsage = 2, kExitDrafterDead = 3;
+inline constexpr int kExitOk = 0, kExitBadConfig = 1, kExitBadUsage = 2;
 
 class Command {
  public:

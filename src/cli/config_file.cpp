@@ -63,12 +63,7 @@ std::string parse_value(std::string_view text) {
 }
 
 const Flag& find_flag(const Flags& flags, std::string_view key) {
-  std::string name = key.starts_with("--") ? std::string(key) : fmt::format("--{}", key);
-  for (char& letter : name) letter = letter == '_' ? '-' : static_cast<char>(std::tolower(letter & 0xFF));
-  for (const Flag& flag : flags.all()) {
-    const std::vector<std::string> names = split_list(flag.names);
-    if (std::find(names.begin(), names.end(), name) != names.end()) return flag;
-  }
+  if (const Flag* flag = flags.find(flag_for(key.substr(key.starts_with("--") ? 2 : 0)))) return *flag;
   throw ConfigError(fmt::format("unknown key '{}'; the keys are the flags that --help lists", printable(key)));
 }
 

@@ -5,7 +5,7 @@
 
 #include "cli/command.hpp"
 #include "cli/spec_options.hpp"
-#include "transport/network_transport.hpp"
+#include "transport/server/network_transport.hpp"
 #include "worker/worker.hpp"
 
 namespace dspark::cli {
@@ -32,7 +32,7 @@ class Doctor final : public Command {
   }
 
   int run() override {
-    const Geometry geometry = spec_.over({}).geometry;
+    const Geometry geometry = protocol::overlay(spec_).geometry;
     geometry.validate();
     const std::vector<ops::Finding> findings =
         ops::examine_machine(address_.empty() ? std::nullopt : std::optional(resolve(address_)),
@@ -51,7 +51,7 @@ class Doctor final : public Command {
 
  private:
   std::string address_;
-  SpecFlags spec_;
+  PartialSpec spec_;
   std::uint32_t max_connections_ = NetworkOptions{}.max_connections;
   bool json_ = false;
 };

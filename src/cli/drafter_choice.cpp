@@ -36,13 +36,13 @@ DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const
   refuse_flags_of_other_kinds(kind);
   if (kind == "dspark") return {make_native_drafter({source, spec_, threads_, weights_, instruction_set_})};
   if (!is_child) {
-    const Spec spec = spec_.over({});
+    const Spec spec = protocol::overlay(spec_);
     spec.geometry.validate();
     return {kind == "hash" ? make_hash_drafter(spec) : make_null_drafter(spec)};
   }
 
   supervision.command = kind == "exec" ? std::vector{std::string(source)} : python_command();
-  supervision.flags = spec_;
+  supervision.given = spec_;
   supervision.load_timeout = load_timeout_;
   supervision.idle_unload = idle_unload_;
   auto drafter = std::make_unique<child::ChildDrafter>(std::move(supervision));

@@ -16,7 +16,7 @@ class DrafterChoice {
   };
 
   void declare(Flags& flags);
-  /// Throws ConfigError. A child takes its step timeout, spin and `on_dead` from `supervision`.
+  /// Throws ConfigError. A child takes its step timeout and spin from `supervision`.
   [[nodiscard]] Loaded load(child::ChildOptions supervision) const;
 
  private:
@@ -24,7 +24,7 @@ class DrafterChoice {
   [[nodiscard]] std::vector<std::string> python_command() const;
 
   std::string choice_ = "hash";
-  SpecFlags spec_;
+  PartialSpec spec_;
   std::string python_;
   std::string device_;
   std::string dtype_;

@@ -24,6 +24,19 @@ std::vector<std::string> split_list(std::string_view text) {
   return items;
 }
 
+std::string flag_for(std::string_view setting) {
+  std::string name = fmt::format("--{}", setting);
+  for (char& letter : name) letter = letter == '_' ? '-' : static_cast<char>(std::tolower(letter & 0xFF));
+  return name;
+}
+
+const Flag* Flags::find(const std::string& name) const {
+  for (const Flag& flag : all_) {
+    if (std::ranges::count(split_list(flag.names), name) > 0) return &flag;
+  }
+  return nullptr;
+}
+
 Flag& Flags::text(std::string names, std::string value_name, std::string& target, const std::string& help) {
   return add({std::move(names), std::move(value_name), with_default(help, target),
               [&target](const std::string& value) { target = value; }});

@@ -1,12 +1,13 @@
 // A subcommand's flags as plain data, which the command line and the config file both fill in.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <functional>
 #include <limits>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "base/text.hpp"
@@ -37,6 +38,9 @@ T number_between(std::string_view text, T lowest, T highest) {
 
 /// The items between commas, without the spaces around them.
 std::vector<std::string> split_list(std::string_view text);
+
+/// "--max-rows" for the setting "max_rows", in either case.
+std::string flag_for(std::string_view setting);
 
 /// Each target must outlive the flags, and holds the default.
 class Flags {
@@ -87,6 +91,8 @@ class Flags {
          }});
   }
 
+  /// By any of its names. Null if there is none.
+  [[nodiscard]] const Flag* find(const std::string& name) const;
   [[nodiscard]] const std::vector<Flag>& all() const { return all_; }
 
  private:

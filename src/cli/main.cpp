@@ -3,9 +3,11 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <iostream>
 #include <list>
 
 #include "base/log.hpp"
+#include "base/setting_error.hpp"
 #include "cli/command.hpp"
 #include "cli/config_file.hpp"
 
@@ -29,15 +31,30 @@ class Subcommand {
     try {
       if (app_->count("--config") > 0) apply_config_file(config_path_, flags_, given_);
       return command_->run();
+    } catch (const SettingError& error) {
+      return fail(error.what() + name_flags(error.settings()));
     } catch (const std::exception& error) {
-      log::flush();
-      command_->on_failure(error.what());
-      std::cerr << "dsparkd: " << error.what() << '\n';
-      return kExitBadConfig;
+      return fail(error.what());
     }
   }
 
  private:
+  int fail(const std::string& message) {
+    log::flush();
+    command_->on_failure(message);
+    std::cerr << "dsparkd: " << message << '\n';
+    return kExitBadConfig;
+  }
+
+  /// " (see --this, --that)", for those settings that this command has flags for.
+  [[nodiscard]] std::string name_flags(const std::vector<std::string>& settings) const {
+    std::string names;
+    for (const std::string& setting : settings) {
+      if (flags_.find(flag_for(setting)) != nullptr) names += (names.empty() ? "" : ", ") + flag_for(setting);
+    }
+    return names.empty() ? "" : " (see " + names + ")";
+  }
+
   void add(const Flag& flag) {
     CLI::Option* option = flag.kind == Flag::Kind::toggle ? app_->add_flag(flag.names, flag.help)
                                                           : app_->add_option(flag.names, flag.help);

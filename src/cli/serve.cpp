@@ -1,5 +1,4 @@
 #include <sys/signalfd.h>
-#include <systemd/sd-daemon.h>
 
 #include <csignal>
 #include <iostream>
@@ -9,8 +8,11 @@
 #include "cli/command.hpp"
 #include "cli/drafter_choice.hpp"
 #include "cli/inject_option.hpp"
+#include "cli/systemd.hpp"
 #include "dspark/server.hpp"
-#include "transport/network_transport.hpp"
+#include "protocol/spec_json.hpp"
+#include "server/exit.hpp"
+#include "transport/server/network_transport.hpp"
 #include "worker/worker.hpp"
 
 namespace dspark::cli {
@@ -24,13 +26,6 @@ constexpr Duration kTick = 250ms;
 
 void print_line(const nlohmann::ordered_json& line) {
   std::cout << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl;
-}
-
-/// A hung drafter cannot be joined, so nothing is torn down.
-[[noreturn]] void exit_for_dead_drafter(const std::string& reason) {
-  log::error("the drafter is beyond use, so the worker ends: {}", reason);
-  log::flush();
-  std::_Exit(kExitDrafterDead);
 }
 
 /// Loading a model can take minutes, and there is nothing to finish yet. A child dies with the worker.
@@ -48,11 +43,11 @@ Fd queue_signals() {
 }
 
 void serve_until_stopped(const Fd& signals, const Server& server, child::Supervisor* supervisor) {
-  const bool watched = ::sd_watchdog_enabled(0, nullptr) > 0;
+  const bool watched = systemd_is_watching();
   for (;;) {
     pollfd signalled{signals.get(), POLLIN, 0};
     poll_until({&signalled, 1}, watched || supervisor != nullptr ? Clock::now() + kTick : kNever);
-    if (watched) ::sd_notify(0, "WATCHDOG=1");
+    if (watched) notify_systemd("WATCHDOG=1");
     if (supervisor != nullptr && server.engine_connected()) supervisor->keep_loaded();
 
     signalfd_siginfo signal{};
@@ -97,15 +92,10 @@ class Serve final : public Command {
     // Before the model, which may take minutes to load.
     transport::check_options(options_.network);
     worker::check_options(options_.name, options_.cpu);
-    options_.on_drafter_dead = exit_for_dead_drafter;
-    const auto [drafter, supervisor] = drafter_.load(
-        {.step_timeout = options_.step_timeout, .spin = options_.network.spin, .on_dead = exit_for_dead_drafter});
-    if (supervisor != nullptr) {
-      // The supervisor times its child. The watchdog steps in only if that fails.
-      options_.step_timeout = 2 * options_.step_timeout + 1s;
-      options_.drafter_ready = [watched = supervisor] { return watched->is_ready(); };
-    }
-    const auto spec = nlohmann::ordered_json::parse(child::to_json(drafter->spec()));
+    options_.on_drafter_dead = server::exit_for_failed_drafter;
+    const auto [drafter, supervisor] =
+        drafter_.load({.step_timeout = options_.step_timeout, .spin = options_.network.spin});
+    const nlohmann::ordered_json spec = protocol::spec_to_json(drafter->spec());
     const Server server(options_, *drafter);
 
     const Fd signals = queue_signals();
@@ -113,9 +103,9 @@ class Serve final : public Command {
     if (server.metrics_port() != 0) ready["metrics_port"] = server.metrics_port();
     ready["spec"] = spec;
     print_line(ready);
-    ::sd_notify(0, "READY=1");
+    notify_systemd("READY=1");
     serve_until_stopped(signals, server, supervisor);
-    ::sd_notify(0, "STOPPING=1");
+    notify_systemd("STOPPING=1");
     return kExitOk;
   }
 

@@ -29,7 +29,7 @@ void ToolCommand::on_failure(std::string_view message) {
 tools::Target ToolCommand::target() const {
   tools::Target target = target_;
   target.mode = sampled_ ? Mode::sampled : Mode::greedy;
-  target.spec = spec_.over({.max_model_len = std::max(kModestModelLen, 2 * spec_.window.value_or(0))});
+  target.spec = protocol::overlay(spec_, {.max_model_len = std::max(kModestModelLen, 2 * spec_.window.value_or(0))});
   target.spec.geometry.validate();
   return target;
 }

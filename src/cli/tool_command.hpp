@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command.hpp"
-#include "drafter/spec_flags.hpp"
+#include "protocol/spec_fields.hpp"
 #include "tools/target.hpp"
 
 namespace dspark::cli {
@@ -21,7 +21,7 @@ class ToolCommand : public Command {
 
  private:
   tools::Target target_;
-  SpecFlags spec_;
+  PartialSpec spec_;
   bool sampled_ = false;
   bool json_ = false;
 };

@@ -1,3 +1,3 @@
 dspark_library(dspark_client
-  SOURCES client.cpp connector.cpp driver.cpp round_book.cpp slots.cpp thread_courier.cpp
+  SOURCES client.cpp connector.cpp driver.cpp pending_round.cpp slots.cpp background_thread.cpp
   LINKS dspark_protocol dspark_transport)

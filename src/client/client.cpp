@@ -1,7 +1,7 @@
 #include "dspark/client.hpp"
 
+#include "client/background_thread.hpp"
 #include "client/driver.hpp"
-#include "client/thread_courier.hpp"
 #include "dspark/error.hpp"
 
 namespace dspark {
@@ -45,13 +45,13 @@ std::string_view to_string(Outcome outcome) {
 
 struct Client::Parts {
   explicit Parts(const ClientOptions& options)
-      : slots(options.spec, 1), courier(options, slots.memory()), driver(options, slots, courier) {
+      : slots(options.spec, 1), background(options, slots.memory()), driver(options, slots, background) {
     // Best effort: RDMA pins the rings itself, and TCP works without.
     lock_in_memory(slots.memory());
   }
 
   client::Slots slots;
-  client::ThreadCourier courier;
+  client::BackgroundThread background;
   client::Driver driver;
 };
 
@@ -61,11 +61,11 @@ Client::~Client() = default;
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
   bool connected = parts_->driver.refresh_link();
-  while (!connected && !parts_->courier.gave_up() && Clock::now() < deadline) {
-    parts_->courier.wait_for_session(deadline);
+  while (!connected && !parts_->background.gave_up() && Clock::now() < deadline) {
+    parts_->background.wait_for_session(deadline);
     connected = parts_->driver.refresh_link();
   }
-  return {connected, parts_->courier.gave_up(), parts_->courier.detail(), parts_->driver.last_failure()};
+  return {connected, parts_->background.gave_up(), parts_->background.detail(), parts_->driver.last_failure()};
 }
 
 void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {

@@ -1,6 +1,6 @@
 #include "client/connector.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "protocol/hello.hpp"
 #include "protocol/step.hpp"

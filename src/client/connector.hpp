@@ -5,7 +5,7 @@
 
 #include "dspark/client.hpp"
 #include "protocol/wire.hpp"
-#include "transport/dialer.hpp"
+#include "transport/client/dialer.hpp"
 
 namespace dspark::client {
 

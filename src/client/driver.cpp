@@ -21,7 +21,7 @@ std::string_view describe_refusal(FrameStatus status) {
     case FrameStatus::capacity:
       return "a request was over the worker's limits";
     case FrameStatus::internal:
-      return "the worker's drafter is away";
+      return "the worker's drafter is restarting";
     default:
       return "the worker refused a request";
   }
@@ -29,17 +29,17 @@ std::string_view describe_refusal(FrameStatus status) {
 
 }  // namespace
 
-Driver::Driver(const ClientOptions& options, Slots& slots, Courier& courier)
-    : mode_(options.mode), spin_(options.spin), slots_(&slots), courier_(&courier), book_(options, slots) {
+Driver::Driver(const ClientOptions& options, Slots& slots, Background& background)
+    : mode_(options.mode), spin_(options.spin), slots_(&slots), background_(&background), pending_(options, slots) {
   set_deadlines(options.deadline, options.bulk_deadline);
 }
 
 Driver::~Driver() {
   if (!session_.link) return;
-  // The courier may be in the middle of a send, so the link goes to it to be destroyed.
+  // The background thread may be in the middle of a send, so the link goes to it to be destroyed.
   session_.link->kill();
-  courier_->withdraw_send();
-  courier_->give_up(std::move(session_), FrameStatus::ok);
+  background_->withdraw_send();
+  background_->give_up(std::move(session_), FrameStatus::ok);
 }
 
 void Driver::set_deadlines(Duration deadline, Duration bulk_deadline) {
@@ -55,7 +55,7 @@ void Driver::require_round(bool wanted) const {
 
 void Driver::adopt_new_session() {
   if (session_.link) return;
-  session_ = courier_->take_session();
+  session_ = background_->take_session();
   if (!session_.link) return;
   slots_->mark_all_dirty();
   if (session_.worker_was_unreachable) breaker_.allow_probe();
@@ -75,20 +75,21 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
   require_round(false);
   slots_->check(asks, mode_);
   adopt_new_session();
-  book_.open(asks);
+  pending_.open(asks);
   state_ = State::finished;
   if (!breaker_.allows_round()) {
     // Nothing else would notice a worker that restarts meanwhile.
     refresh_link();
-    return book_.abandon(courier_->gave_up() ? Outcome::disabled : Outcome::breaker_open);
+    return pending_.abandon(background_->gave_up() ? Outcome::disabled : Outcome::breaker_open);
   }
-  if (!session_.link) return book_.abandon(courier_->gave_up() ? Outcome::disabled : Outcome::disconnected);
+  if (!session_.link) return pending_.abandon(background_->gave_up() ? Outcome::disabled : Outcome::disconnected);
 
   session_.worker_was_unreachable = false;
-  const bool on_its_way = session_.link->begin(book_.make_step(session_.id, ++session_.last_seq, session_.row_limit));
-  due_ = now + (book_.is_bulk() ? bulk_deadline_ : deadline_);
+  const bool on_its_way =
+      session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, session_.row_limit));
+  due_ = now + (pending_.is_bulk() ? bulk_deadline_ : deadline_);
   state_ = on_its_way || hand_off ? State::in_flight : State::to_send;
-  if (!on_its_way && hand_off) courier_->send(*session_.link, due_);
+  if (!on_its_way && hand_off) background_->send(*session_.link, due_);
 }
 
 const Round* Driver::poll(Time now) {
@@ -97,7 +98,7 @@ const Round* Driver::poll(Time now) {
   // The link is asked before the clock: a reply that came while the caller was busy is as good as any.
   Progress progress = state_ == State::replied ? Progress::done : session_.link->receive_some();
   if (progress == Progress::done) state_ = State::replied;
-  if (progress == Progress::done && courier_->is_sending()) progress = Progress::pending;
+  if (progress == Progress::done && background_->is_sending()) progress = Progress::pending;
   if (progress == Progress::pending && now < due_) return nullptr;
   conclude(progress);
   return &collect();
@@ -107,13 +108,13 @@ const Round& Driver::wait() {
   require_round(true);
   if (state_ == State::finished) return collect();
   transport::Link& link = *session_.link;
-  const bool to_send = state_ == State::to_send || courier_->withdraw_send();
+  const bool to_send = state_ == State::to_send || background_->withdraw_send();
   Progress progress = to_send ? link.finish_sending({due_}, Clock::now() + spin_) : Progress::done;
   if (progress == Progress::done && state_ != State::replied) {
     progress = link.finish_receiving({due_}, Clock::now() + spin_);
   }
-  // A reply can overtake the courier's last few instructions.
-  while (progress == Progress::done && courier_->is_sending()) {
+  // A reply can overtake the background thread's last few instructions.
+  while (progress == Progress::done && background_->is_sending()) {
     if (Clock::now() >= due_) progress = Progress::pending;
     std::this_thread::yield();
   }
@@ -123,7 +124,7 @@ const Round& Driver::wait() {
 
 const Round& Driver::collect() {
   state_ = State::idle;
-  return book_.round();
+  return pending_.round();
 }
 
 void Driver::conclude(Progress progress) {
@@ -142,8 +143,8 @@ void Driver::read_reply() {
   if (header->status != FrameStatus::ok) last_failure_ = describe_refusal(header->status);
   if (is_fatal(header->status)) {
     session_.link->kill();
-    courier_->give_up(std::exchange(session_, {}), header->status);
-    return book_.abandon(Outcome::disabled);
+    background_->give_up(std::exchange(session_, {}), header->status);
+    return pending_.abandon(Outcome::disabled);
   }
   if (header->status != FrameStatus::ok) {
     // INTERNAL usually means a drafter that is restarting. HELLO tells when it is back, without costing rounds.
@@ -152,7 +153,7 @@ void Driver::read_reply() {
     return fail_round(Outcome::worker_error);
   }
 
-  const RoundBook::Settled settled = book_.settle(reply.subspan(sizeof *header));
+  const PendingRound::Settled settled = pending_.settle(reply.subspan(sizeof *header));
   if (!settled.fault.empty()) {
     drop_link(settled.fault);
     return fail_round(Outcome::bad_reply);
@@ -170,15 +171,15 @@ void Driver::read_reply() {
 }
 
 void Driver::fail_round(Outcome outcome) {
-  book_.abandon(outcome);
+  pending_.abandon(outcome);
   breaker_.on_failure();
 }
 
 void Driver::drop_link(std::string_view why) {
   last_failure_ = why;
   session_.link->kill();
-  courier_->withdraw_send();
-  courier_->reconnect(std::exchange(session_, {}), why);
+  background_->withdraw_send();
+  background_->reconnect(std::exchange(session_, {}), why);
 }
 
 std::optional<std::string> Driver::fetch_stats() {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "client/background.hpp"
 #include "client/breaker.hpp"
-#include "client/courier.hpp"
-#include "client/round_book.hpp"
+#include "client/pending_round.hpp"
 
 namespace dspark::client {
 
@@ -10,7 +10,7 @@ namespace dspark::client {
 /// block or read the clock, so a simulator can run the rest on a fake one.
 class Driver {
  public:
-  Driver(const ClientOptions& options, Slots& slots, Courier& courier);
+  Driver(const ClientOptions& options, Slots& slots, Background& background);
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
   ~Driver();
@@ -19,7 +19,7 @@ class Driver {
   /// Picks up a new link, and lets go of one that the worker has closed. True if there is one.
   bool refresh_link();
 
-  /// With `hand_off`, the courier sends. Without, `wait` does.
+  /// With `hand_off`, the background thread sends. Without, `wait` does.
   void begin(std::span<const Ask> asks, Time now, bool hand_off);
   const Round* poll(Time now);
   const Round& wait();
@@ -43,8 +43,8 @@ class Driver {
   Duration deadline_{};
   Duration bulk_deadline_{};
   Slots* slots_;
-  Courier* courier_;
-  RoundBook book_;
+  Background* background_;
+  PendingRound pending_;
   Breaker breaker_;
   Session session_;
   State state_ = State::idle;

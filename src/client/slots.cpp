@@ -1,6 +1,6 @@
 #include "client/slots.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "dspark/error.hpp"
 #include "protocol/window.hpp"

@@ -1,6 +1,6 @@
 #include "ops/doctor.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 
 #include <filesystem>
@@ -45,12 +45,9 @@ Finding examine_address(const std::vector<RdmaPort>& ports, const transport::Ip&
   try {
     const auto [port, entry] = transport::choose_gid(ports, address, {}, {});
     return {"address", Verdict::ok, fmt::format("it is GID {} of {} port {}", entry.index, port.device, port.number)};
-  } catch (const std::runtime_error& error) {
-    const auto [cause, fix] = split_once(split_once(error.what(), '\n').first, ';');
-    if (std::ranges::all_of(ports, &RdmaPort::is_roce)) {
-      return {"address", Verdict::fail, std::string(cause), std::string(trimmed(fix))};
-    }
-    return {"address", Verdict::warn, std::string(cause),
+  } catch (const transport::GidError& error) {
+    if (std::ranges::all_of(ports, &RdmaPort::is_roce)) return {"address", Verdict::fail, error.cause, error.fix};
+    return {"address", Verdict::warn, error.cause,
             "connect with rdma:// on iWARP and InfiniBand, the latter at its IPoIB address"};
   }
 }
@@ -79,9 +76,8 @@ Finding examine_io_uring() {
   try {
     const transport::Uring ring(2);
     return {"io_uring", Verdict::ok, "available", ""};
-  } catch (const std::system_error& error) {
-    return {"io_uring", Verdict::warn, error.what(),
-            "nothing, unless you want --tcp-io uring, which needs Linux 5.19 and a seccomp profile that allows it"};
+  } catch (const std::runtime_error& error) {
+    return {"io_uring", Verdict::warn, error.what(), "nothing, since TCP runs on plain sockets by default"};
   }
 }
 
@@ -125,7 +121,7 @@ Finding examine_governor() {
 std::vector<Finding> examine_ports(const std::vector<RdmaPort>& ports, const std::optional<transport::Ip>& address) {
   if (ports.empty()) {
     return {{"devices", address ? Verdict::fail : Verdict::warn, "no RDMA device can be used, so only TCP is served",
-             "install ibverbs-providers and the card's driver; give a container /dev/infiniband"}};
+             "install librdmacm1, ibverbs-providers and the card's driver; give a container /dev/infiniband"}};
   }
   std::vector<Finding> findings = {{"devices", Verdict::ok, fmt::format("{} RDMA port(s)", ports.size())}};
   for (const RdmaPort& port : ports) examine_port(port, findings);

@@ -1,21 +1,21 @@
 #include "ops/http_server.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::ops {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t kMaxVisitors = 32;
-/// Well under `kMaxVisitors`, so that a flood cannot push a newcomer out before it has been read a few times.
+constexpr std::size_t kMaxPeers = 32;
+/// Well under `kMaxPeers`, so that a flood cannot push a newcomer out before it has been read a few times.
 constexpr int kAcceptsPerTurn = 4;
 constexpr std::size_t kMaxRequestBytes = 16 << 10;
-constexpr Duration kVisitLimit = 5s;
+constexpr Duration kPeerTimeLimit = 5s;
 
 transport::Socket listen_at(std::string_view host_port) {
   int error = 0;
@@ -25,8 +25,9 @@ transport::Socket listen_at(std::string_view host_port) {
     // A name may also stand for an address of a family that this machine lacks.
     if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) break;
   }
-  throw ConfigError(fmt::format("cannot serve --metrics on {}: {}; choose a free port on an address of this machine",
-                                host_port, errno_text(error)));
+  throw SettingError({"metrics"},
+                     fmt::format("cannot serve metrics on {}: {}; choose a free port on an address of this machine",
+                                 host_port, errno_text(error)));
 }
 
 bool has_ended(std::string_view request) {
@@ -38,8 +39,8 @@ bool has_ended(std::string_view request) {
 HttpServer::HttpServer(std::string_view host_port, Pages pages)
     : pages_(std::move(pages)), listener_(listen_at(host_port)), thread_(start_thread("dspark-http", [this] {
         for (wait_for_events(); !is_readable(stop_.fd()); wait_for_events()) {
-          accept_visitors();
-          visitors_.remove_if([this](Visitor& visitor) { return !advance(visitor); });
+          accept_peers();
+          peers_.remove_if([this](Peer& peer) { return !advance(peer); });
         }
       })) {}
 
@@ -49,14 +50,14 @@ void HttpServer::wait_for_events() {
   const bool accepting = Clock::now() >= accept_again_at_;
   Time deadline = accepting ? kNever : accept_again_at_;
   std::vector<pollfd> fds = {{stop_.fd(), POLLIN, 0}, {accepting ? listener_.fd() : -1, POLLIN, 0}};
-  for (const Visitor& visitor : visitors_) {
-    fds.push_back({visitor.socket.fd(), static_cast<short>(visitor.unsent.empty() ? POLLIN : POLLOUT), 0});
-    deadline = std::min(deadline, visitor.deadline);
+  for (const Peer& peer : peers_) {
+    fds.push_back({peer.socket.fd(), static_cast<short>(peer.unsent.empty() ? POLLIN : POLLOUT), 0});
+    deadline = std::min(deadline, peer.deadline);
   }
   poll_until(fds, deadline);
 }
 
-void HttpServer::accept_visitors() {
+void HttpServer::accept_peers() {
   for (int i = 0; i < kAcceptsPerTurn; ++i) {
     Fd fd(::accept4(listener_.fd(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!fd) {
@@ -64,23 +65,23 @@ void HttpServer::accept_visitors() {
       if (errno != EAGAIN && errno != ECONNABORTED) accept_again_at_ = Clock::now() + 100ms;
       return;
     }
-    if (visitors_.size() == kMaxVisitors) visitors_.pop_front();
-    visitors_.push_back({transport::Socket(std::move(fd)), Clock::now() + kVisitLimit});
+    if (peers_.size() == kMaxPeers) peers_.pop_front();
+    peers_.push_back({transport::Socket(std::move(fd)), Clock::now() + kPeerTimeLimit});
   }
 }
 
-bool HttpServer::advance(Visitor& visitor) const {
-  if (Clock::now() >= visitor.deadline) return false;
-  if (visitor.unsent.empty()) {
+bool HttpServer::advance(Peer& peer) const {
+  if (Clock::now() >= peer.deadline) return false;
+  if (peer.unsent.empty()) {
     std::array<char, 4096> piece{};
-    const auto bytes = visitor.socket.receive_some(std::as_writable_bytes(std::span(piece)));
+    const auto bytes = peer.socket.receive_some(std::as_writable_bytes(std::span(piece)));
     if (!bytes) return false;
-    visitor.request.append(piece.data(), *bytes);
-    if (!has_ended(visitor.request)) return visitor.request.size() < kMaxRequestBytes;
-    visitor.unsent = respond_to(visitor.request);
+    peer.request.append(piece.data(), *bytes);
+    if (!has_ended(peer.request)) return peer.request.size() < kMaxRequestBytes;
+    peer.unsent = respond_to(peer.request);
   }
-  const auto bytes = visitor.socket.send_some(std::as_bytes(std::span(visitor.unsent)));
-  return bytes && !visitor.unsent.erase(0, *bytes).empty();
+  const auto bytes = peer.socket.send_some(std::as_bytes(std::span(peer.unsent)));
+  return bytes && !peer.unsent.erase(0, *bytes).empty();
 }
 
 std::string HttpServer::respond_to(std::string_view request) const {

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "transport/tcp/socket.hpp"
+#include "transport/wire/socket.hpp"
 
 namespace dspark::ops {
 
@@ -32,7 +32,7 @@ class HttpServer {
   [[nodiscard]] std::uint16_t port() const;
 
  private:
-  struct Visitor {
+  struct Peer {
     transport::Socket socket;
     Time deadline;
     std::string request;
@@ -40,14 +40,14 @@ class HttpServer {
   };
 
   void wait_for_events();
-  void accept_visitors();
-  /// False once the visitor has had its answer or must go.
-  bool advance(Visitor& visitor) const;
+  void accept_peers();
+  /// False once the peer has had its answer or must go.
+  bool advance(Peer& peer) const;
   [[nodiscard]] std::string respond_to(std::string_view request) const;
 
   Pages pages_;
   transport::Socket listener_;
-  std::list<Visitor> visitors_;
+  std::list<Peer> peers_;
   Time accept_again_at_;
   Event stop_;
   std::jthread thread_;

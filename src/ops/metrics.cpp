@@ -1,80 +1,67 @@
+// Every name, label and help text here is a literal of ours that needs no escaping.
 #include "ops/metrics.hpp"
 
-#include <prometheus/metric_family.h>
-#include <prometheus/text_serializer.h>
+#include <fmt/format.h>
 
-#include <limits>
-
-#include "dspark/transport.hpp"
+#include "transport/medium.hpp"
 
 namespace dspark::ops {
 namespace {
 
-using prometheus::ClientMetric;
-using prometheus::MetricFamily;
-using prometheus::MetricType;
-
-/// The family's type decides which of the two values is written.
-ClientMetric reading(double value, std::vector<ClientMetric::Label> labels = {}) {
-  ClientMetric metric;
-  metric.label = std::move(labels);
-  metric.counter.value = metric.gauge.value = value;
-  return metric;
+std::string heading(std::string_view name, std::string_view type, std::string_view help) {
+  return fmt::format("# HELP dsparkd_{0} {2}\n# TYPE dsparkd_{0} {1}\n", name, type, help);
 }
 
-MetricFamily step_times(const Histogram& worker_us) {
-  constexpr double kSecondsPerUs = 1e-6;
+template <typename Number>
+std::string single(std::string_view name, std::string_view type, std::string_view help, Number value) {
+  return heading(name, type, help) + fmt::format("dsparkd_{} {}\n", name, value);
+}
+
+std::string step_times(const Histogram& worker_us) {
+  constexpr double kUsPerSecond = 1e6;
   constexpr std::uint32_t kLastEdgeUs = 1U << 24;
-  ClientMetric metric;
-  ClientMetric::Histogram& histogram = metric.histogram;
+  std::string text = heading("step_seconds", "histogram", "Time from receiving a STEP to sending its reply.");
   for (std::uint32_t edge_us = 1; edge_us <= kLastEdgeUs; edge_us *= 2) {
-    histogram.bucket.push_back({worker_us.count_below(edge_us), edge_us * kSecondsPerUs});
+    text += fmt::format("dsparkd_step_seconds_bucket{{le=\"{}\"}} {}\n", edge_us / kUsPerSecond,
+                        worker_us.count_below(edge_us));
   }
-  histogram.sample_count = worker_us.count();
-  histogram.sample_sum = static_cast<double>(worker_us.sum()) * kSecondsPerUs;
-  histogram.bucket.push_back({histogram.sample_count, std::numeric_limits<double>::infinity()});
-  return {"dsparkd_step_seconds", "Time from receiving a STEP to sending its reply.", MetricType::Histogram, {metric}};
+  return text + fmt::format(
+                    "dsparkd_step_seconds_bucket{{le=\"+Inf\"}} {0}\n"
+                    "dsparkd_step_seconds_count {0}\ndsparkd_step_seconds_sum {1}\n",
+                    worker_us.count(), static_cast<double>(worker_us.sum()) / kUsPerSecond);
 }
 
-MetricFamily engine_transport(const worker::Figures& figures) {
-  MetricFamily family{
-      "dsparkd_engine_connected", "1 for the transport of the session's connection.", MetricType::Gauge, {}};
+std::string engine_transport(const worker::Figures& figures) {
+  std::string text = heading("engine_connected", "gauge", "1 for the transport of the session's connection.");
   const std::uint64_t in_use = figures.engine_scheme.get();
-  for (const Scheme scheme : {Scheme::tcp, Scheme::o1tcp, Scheme::o1rdma, Scheme::rdma}) {
-    family.metric.push_back(reading(in_use == static_cast<std::uint64_t>(scheme) + 1 ? 1 : 0,
-                                    {{"transport", std::string(to_string(scheme))}}));
+  for (const transport::SchemeInfo& scheme : transport::schemes()) {
+    text += fmt::format("dsparkd_engine_connected{{transport=\"{}\"}} {:d}\n", scheme.name,
+                        in_use == static_cast<std::uint64_t>(scheme.id) + 1);
   }
-  return family;
+  return text;
 }
 
-MetricFamily accepted_length(const worker::Counters& counters) {
+std::string accepted_length(const worker::Counters& counters) {
   const auto rounds = static_cast<double>(counters.verified_rounds.get());
-  return {"dsparkd_accepted_length",
-          "Mean tokens per verified round since the start, the target's own included.",
-          MetricType::Gauge,
-          {reading(rounds == 0 ? 0 : 1 + static_cast<double>(counters.accepted_drafts.get()) / rounds)}};
+  return single("accepted_length", "gauge",
+                "Mean tokens per verified round since the start, the target's own included.",
+                rounds == 0 ? 0 : 1 + static_cast<double>(counters.accepted_drafts.get()) / rounds);
 }
 
 }  // namespace
 
 std::string render_metrics(const worker::Figures& figures, bool ready) {
-  std::vector<MetricFamily> families = {
-      {"dsparkd_failures_total", "Refused messages and failed entries.", MetricType::Counter, {}},
-      {"dsparkd_ready", "1 if /readyz answers 200.", MetricType::Gauge, {reading(ready ? 1 : 0)}},
-      step_times(figures.worker_us),
-      engine_transport(figures),
-      accepted_length(figures.counters)};
+  std::string failures = heading("failures_total", "counter", "Refused messages and failed entries.");
+  std::string totals;
   for_each_counter(figures, [&](const std::string& name, std::uint64_t count, bool is_failure) {
-    const auto value = static_cast<double>(count);
     if (is_failure) {
-      families.front().metric.push_back(reading(value, {{"reason", name}}));
+      failures += fmt::format("dsparkd_failures_total{{reason=\"{}\"}} {}\n", name, count);
     } else {
-      families.push_back(
-          {"dsparkd_" + name + "_total", "As " + name + " in STATS.", MetricType::Counter, {reading(value)}});
+      totals += single(name + "_total", "counter", "As " + name + " in STATS.", count);
     }
   });
-  const prometheus::TextSerializer text;
-  return static_cast<const prometheus::Serializer&>(text).Serialize(families);
+  return failures + single("ready", "gauge", "1 if /readyz answers 200.", ready ? 1 : 0) +
+         step_times(figures.worker_us) + engine_transport(figures) + accepted_length(figures.counters) + totals;
 }
 
 }  // namespace dspark::ops

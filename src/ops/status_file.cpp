@@ -6,8 +6,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::ops {
 namespace {
@@ -30,12 +30,14 @@ StatusFile::StatusFile(std::string path, const std::vector<std::string>& endpoin
     : path_(std::move(path)), listeners_(listeners_of(endpoints)), stats_(std::move(stats)) {
   struct stat existing {};
   if (::stat(path_.c_str(), &existing) == 0 && !S_ISREG(existing.st_mode)) {
-    throw ConfigError(fmt::format("--status-file {} is not a regular file; give the path of one", path_));
+    throw SettingError({"status_file"},
+                       fmt::format("the status file {} is not a regular file; give the path of one", path_));
   }
   const int error = write();
   if (error != 0 && error != ENOSPC && error != EDQUOT) {
-    throw ConfigError(fmt::format("cannot write --status-file {}: {}; choose a folder that exists and is writable",
-                                  path_, errno_text(error)));
+    throw SettingError({"status_file"},
+                       fmt::format("cannot write the status file {}: {}; choose a folder that exists and is writable",
+                                   path_, errno_text(error)));
   }
   log_change(error);
   ticker_.emplace("dspark-status", 5s, [this] { log_change(write()); });

@@ -1,6 +1,6 @@
 #include "protocol/hello.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace dspark::protocol {
 namespace {

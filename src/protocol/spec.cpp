@@ -1,12 +1,12 @@
 #include "dspark/spec.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sodium/utils.h>
 
 #include <limits>
 
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark {
 namespace {
@@ -15,30 +15,32 @@ namespace {
 constexpr std::size_t kMaxStepBytes = std::size_t{768} << 20;
 constexpr std::size_t kMaxTaps = 64;
 
-void require_within(std::string_view flag, std::size_t value, std::size_t lowest, std::size_t highest) {
+void require_within(const char* setting, std::size_t value, std::size_t lowest, std::size_t highest) {
   if (value >= lowest && value <= highest) return;
-  throw ConfigError(fmt::format("{} is {}; give a value from {} to {}", flag, value, lowest, highest));
+  throw SettingError({setting}, fmt::format("{} is {}; give a value from {} to {}", setting, value, lowest, highest));
 }
 
 }  // namespace
 
 void Geometry::validate() const {
-  require_within("--hidden", hidden, 1, 1 << 20);
-  require_within("the number of --taps", taps.size(), 1, kMaxTaps);
-  require_within("--window", window, 1, std::numeric_limits<std::uint16_t>::max());
-  require_within("--num-spec", num_spec, 1, std::numeric_limits<std::uint8_t>::max());
-  require_within("--vocab-size", vocab_size, 1, std::numeric_limits<std::int32_t>::max());
-  require_within("--noise-token", noise_token, 0, vocab_size - 1);
-  require_within("--max-slots", max_slots, 1, kMaxSlots);
+  require_within("hidden", hidden, 1, 1 << 20);
+  if (taps.empty() || taps.size() > kMaxTaps) {
+    throw SettingError({"taps"}, fmt::format("there are {} taps; give 1 to {}", taps.size(), kMaxTaps));
+  }
+  require_within("window", window, 1, std::numeric_limits<std::uint16_t>::max());
+  require_within("num_spec", num_spec, 1, std::numeric_limits<std::uint8_t>::max());
+  require_within("vocab_size", vocab_size, 1, std::numeric_limits<std::int32_t>::max());
+  require_within("noise_token", noise_token, 0, vocab_size - 1);
+  require_within("max_slots", max_slots, 1, kMaxSlots);
   if (max_rows < window) {
-    throw ConfigError(
-        fmt::format("--max-rows {0} is below the window of {1}, so a slot could never be resynced; "
-                    "give at least {1}",
-                    max_rows, window));
+    throw SettingError({"max_rows"},
+                       fmt::format("max_rows {0} is below the window of {1}, so a slot could never be resynced; "
+                                   "give at least {1}",
+                                   max_rows, window));
   }
   if (max_rows * row_bytes() > kMaxStepBytes) {
-    throw ConfigError(fmt::format("a step of {} rows takes {}, over the limit of {}; lower --max-rows or --hidden",
-                                  max_rows, mib_text(max_rows * row_bytes()), mib_text(kMaxStepBytes)));
+    throw SettingError({"max_rows"}, fmt::format("a step of {} rows takes {}, over the limit of {}; lower max_rows",
+                                                 max_rows, mib_text(max_rows * row_bytes()), mib_text(kMaxStepBytes)));
   }
 }
 

@@ -39,6 +39,17 @@ inline std::optional<Header> parse_header(Bytes prefix, std::size_t message_byte
   return valid ? std::optional(header) : std::nullopt;
 }
 
+struct Message {
+  Header header;
+  Bytes body;
+};
+
+/// Nothing if the header is not valid.
+inline std::optional<Message> parse_message(Bytes bytes) {
+  const auto header = parse_header(bytes, bytes.size());
+  return header ? std::optional(Message{*header, bytes.subspan(sizeof(Header))}) : std::nullopt;
+}
+
 /// Puts the header in front of a reply's body, and gives the size of the whole.
 inline std::size_t seal_reply(const Header& request, FrameStatus status, std::size_t body_bytes, MutableBytes reply) {
   store(reply, 0,

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_DOMAIN dsparkd NB_SUPPRESS_WARNINGS NOMINSIZE
   binding/client.cpp binding/module.cpp binding/python_drafter.cpp binding/server.cpp)
-target_link_libraries(_core PRIVATE dspark_child dspark_client dspark_ops $<TARGET_NAME_IF_EXISTS:dspark_server>)
+target_link_libraries(_core PRIVATE dspark_child dspark_client dspark_server)
 # The process may hold other copies of what is linked in here.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -2,9 +2,9 @@
 
 #include <thread>
 
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "dspark/error.hpp"
-#include "tools/bare_line.hpp"
+#include "tools/bare_connection.hpp"
 #include "tools/progress_line.hpp"
 #include "tools/rows.hpp"
 
@@ -35,8 +35,8 @@ void require_fit(Shape shape, const Spec& spec) {
                                   shape.name(), geometry.max_slots, geometry.window, geometry.max_rows));
   }
   if (shape.requests > 0 && geometry.window + shape.rows > spec.max_model_len) {
-    throw ConfigError(
-        fmt::format("the shape {} needs a --max-model-len of at least {}", shape.name(), geometry.window + shape.rows));
+    throw SettingError({"max_model_len"}, fmt::format("the shape {} needs a max_model_len of at least {}", shape.name(),
+                                                      geometry.window + shape.rows));
   }
 }
 
@@ -79,7 +79,8 @@ class Decoders {
 };
 
 template <typename TakeSample>
-BenchReport::Line measure(Shape shape, const Geometry& geometry, const BenchOptions& options, TakeSample take_sample) {
+BenchReport::Result measure(Shape shape, const Geometry& geometry, const BenchOptions& options,
+                            TakeSample take_sample) {
   ProgressLine progress;
   std::vector<Duration> total;
   std::vector<Duration> worker;
@@ -119,19 +120,19 @@ BenchReport bench(const Target& target, const BenchOptions& options) {
   for (const Shape shape : shapes) require_fit(shape, target.spec);
 
   // The client would keep trying until the timeout, where this says at once that nobody is there.
-  BenchReport report{BareLine(target).connect()};
+  BenchReport report{BareConnection(target).connect()};
   for (const Shape shape : shapes) {
     if (shape.requests == 0) {
-      BareLine line(target);
-      line.connect();
-      report.lines.push_back(measure(shape, geometry, options, [&] { return Sample{line.ping()}; }));
+      BareConnection connection(target);
+      connection.connect();
+      report.results.push_back(measure(shape, geometry, options, [&] { return Sample{connection.ping()}; }));
       continue;
     }
     Client client(target.client_options("dsparkd-bench"));
     await_session(client, target.timeout);
     for (std::uint32_t slot = 0; slot < shape.requests; ++slot) client.admit(slot);
     Decoders decoders(client, target, shape);
-    report.lines.push_back(measure(shape, geometry, options, [&] { return decoders.round(); }));
+    report.results.push_back(measure(shape, geometry, options, [&] { return decoders.round(); }));
   }
   return report;
 }

@@ -28,7 +28,7 @@ struct BenchOptions {
 };
 
 struct BenchReport {
-  struct Line {
+  struct Result {
     Shape shape;
     std::size_t row_bytes = 0;
     Latency total;
@@ -38,7 +38,7 @@ struct BenchReport {
   };
 
   std::string endpoint;
-  std::vector<Line> lines;
+  std::vector<Result> results;
 };
 
 /// Throws std::runtime_error with the cause if any round fails.

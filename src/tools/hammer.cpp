@@ -9,8 +9,8 @@
 #include <random>
 #include <thread>
 
-#include "dspark/error.hpp"
-#include "tools/bare_line.hpp"
+#include "base/setting_error.hpp"
+#include "tools/bare_connection.hpp"
 #include "tools/progress_line.hpp"
 #include "tools/rows.hpp"
 
@@ -29,7 +29,7 @@ class Hammer {
         options_(options),
         geometry_(target.spec.geometry),
         engine_(target, options.expect_hash),
-        line_(target),
+        connection_(target),
         all_slots_(geometry_.max_slots) {
     std::iota(all_slots_.begin(), all_slots_.end(), 0);
   }
@@ -175,8 +175,8 @@ class Hammer {
     engine_.note(fmt::format("on another connection, cut a request off at {} %", percent));
     for (const Time give_up_at = Clock::now() + target_.timeout;;) {
       try {
-        line_.connect();
-        return line_.cut_off_request(static_cast<double>(percent) / 100);
+        connection_.connect();
+        return connection_.cut_off_request(static_cast<double>(percent) / 100);
       } catch (const std::runtime_error&) {
         if (Clock::now() >= give_up_at) throw;
         std::this_thread::sleep_for(std::chrono::milliseconds{50});
@@ -205,7 +205,7 @@ class Hammer {
   const HammerOptions& options_;
   const Geometry& geometry_;
   CheckedEngine engine_;
-  BareLine line_;
+  BareConnection connection_;
   Slots all_slots_;
   std::mt19937_64 random_;
   CheckedEngine::Tokens baseline_;
@@ -217,7 +217,7 @@ std::vector<Traffic> cycle_without(const std::set<Traffic>& skip) {
   for (std::size_t i = 0; i < kTrafficNames.size(); ++i) {
     if (!skip.contains(static_cast<Traffic>(i))) cycle.push_back(static_cast<Traffic>(i));
   }
-  if (cycle.empty()) throw ConfigError("--skip leaves nothing to run; skip fewer kinds");
+  if (cycle.empty()) throw SettingError({"skip"}, "every kind of round is skipped; skip fewer");
   return cycle;
 }
 
@@ -227,7 +227,8 @@ HammerReport hammer(const Target& target, const HammerOptions& options) {
   using Verdict = HammerReport::Verdict;
   const std::vector<Traffic> cycle = cycle_without(options.skip);
   if (target.spec.max_model_len < target.spec.geometry.window) {
-    throw ConfigError("the canary needs a whole window; give a --max-model-len of at least --window");
+    throw SettingError({"max_model_len"},
+                       "the canary needs a whole window; give a max_model_len of at least the window");
   }
   const std::uint64_t rounds = options.rounds.value_or(options.duration ? UINT64_MAX : HammerOptions::kDefaultRounds);
   Hammer hammer(target, options);

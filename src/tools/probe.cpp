@@ -1,16 +1,16 @@
 #include "tools/probe.hpp"
 
-#include "tools/bare_line.hpp"
+#include "tools/bare_connection.hpp"
 #include "tools/rows.hpp"
 
 namespace dspark::tools {
 namespace {
 
 ProbeReport time_pings(const Target& target, std::uint32_t count) {
-  BareLine line(target);
-  std::string endpoint = line.connect();
+  BareConnection connection(target);
+  std::string endpoint = connection.connect();
   std::vector<Duration> times(count);
-  for (Duration& time : times) time = line.ping();
+  for (Duration& time : times) time = connection.ping();
   return {std::move(endpoint), Latency(std::move(times))};
 }
 

@@ -82,32 +82,32 @@ std::string to_text(const BenchReport& report, bool with_histograms) {
   std::string text = fmt::format("{}\n\n{:<8} {:>9}  {:<6}", report.endpoint, "shape", "bytes", "in us");
   for (const auto& [name, fraction] : kQuantiles) text += fmt::format(" {:>9}", name);
   text += '\n';
-  for (const BenchReport::Line& line : report.lines) {
-    text += fmt::format("{:<8} {:>9}  total {}\n", line.shape.name(), line.row_bytes, quantile_cells(line.total));
-    if (line.worker.count() == 0) continue;
-    text +=
-        fmt::format("{0:20}worker{1}\n{0:20}rest  {2}\n", "", quantile_cells(line.worker), quantile_cells(line.rest));
+  for (const BenchReport::Result& result : report.results) {
+    text += fmt::format("{:<8} {:>9}  total {}\n", result.shape.name(), result.row_bytes, quantile_cells(result.total));
+    if (result.worker.count() == 0) continue;
+    text += fmt::format("{0:20}worker{1}\n{0:20}rest  {2}\n", "", quantile_cells(result.worker),
+                        quantile_cells(result.rest));
   }
   if (!with_histograms) return text;
-  for (const BenchReport::Line& line : report.lines) {
-    text += fmt::format("\n{}\n{}", line.shape.name(), histogram_text(line.total));
+  for (const BenchReport::Result& result : report.results) {
+    text += fmt::format("\n{}\n{}", result.shape.name(), histogram_text(result.total));
   }
   return text;
 }
 
 std::string to_json(const BenchReport& report) {
   Json shapes = Json::array();
-  for (const BenchReport::Line& line : report.lines) {
+  for (const BenchReport::Result& result : report.results) {
     Json histogram = Json::array();
-    for (const auto& [below_us, count] : line.total.histogram()) {
+    for (const auto& [below_us, count] : result.total.histogram()) {
       histogram.push_back({{"below_us", below_us}, {"count", count}});
     }
-    shapes.push_back({{"shape", line.shape.name()},
-                      {"bytes", line.row_bytes},
-                      {"rounds", line.total.count()},
-                      {"total_us", quantiles_json(line.total)},
-                      {"worker_us", quantiles_json(line.worker)},
-                      {"rest_us", quantiles_json(line.rest)},
+    shapes.push_back({{"shape", result.shape.name()},
+                      {"bytes", result.row_bytes},
+                      {"rounds", result.total.count()},
+                      {"total_us", quantiles_json(result.total)},
+                      {"worker_us", quantiles_json(result.worker)},
+                      {"rest_us", quantiles_json(result.rest)},
                       {"histogram", histogram}});
   }
   return dump({{"endpoint", report.endpoint}, {"shapes", shapes}});

@@ -1,6 +1,6 @@
 #include "tools/target.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace dspark::tools {
 

@@ -14,19 +14,21 @@ std::uint32_t clamped_us(Duration span) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, std::string name, Faults faults)
+Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health,
+                       std::string name, Faults faults)
     : drafter_(&drafter),
       transport_(&transport),
       figures_(&figures),
+      health_(&health),
       name_(std::move(name)),
       machine_(drafter.spec(), name_, figures.counters),
       injector_(machine_.spec().geometry, std::move(faults)),
       incarnation_(drafter.incarnation()) {}
 
-/// Every call to the drafter goes through here, under the watchdog's eye. False if it threw.
+/// Every call to the drafter goes through here, so that the watchdog can time it. False if it threw.
 template <typename Call>
 bool Dispatcher::call_drafter(Time now, Call call) {
-  figures_->drafter_busy_since_ns.set(static_cast<std::uint64_t>(now.time_since_epoch().count()));
+  health_->call_began(now);
   bool succeeded = false;
   try {
     call();
@@ -36,15 +38,18 @@ bool Dispatcher::call_drafter(Time now, Call call) {
   } catch (...) {
     log_drafter_("the drafter failed with an exception of an unknown type");
   }
-  figures_->drafter_busy_since_ns.set(0);
+  health_->call_ended();
   return succeeded;
 }
 
 void Dispatcher::handle(const Request& request) {
-  if (const auto refusal = injector_.refuse(request.message, machine_, request.reply))
-    return transport_->send(*refusal);
+  const std::optional<protocol::Message> message = protocol::parse_message(request.message);
+  const protocol::Header header = message ? message->header : protocol::Header{};
+  const Bytes body = message ? message->body : Bytes{};
+  if (const auto refusal = injector_.refuse(header, machine_, request.reply)) return transport_->send(*refusal);
   const Time received = Clock::now();
-  const auto begun = machine_.begin(request.message, request.reply, drafter_is_away(request.message, received));
+  const bool restarting = needs_drafter(header.op) && !drafter_is_ready(received);
+  const auto begun = machine_.begin(message, request.reply, restarting);
   if (begun.in_session) note_holder(request, begun.next == Next::begin_session);
 
   std::optional<std::size_t> reply_bytes = begun.reply_bytes;
@@ -53,25 +58,21 @@ void Dispatcher::handle(const Request& request) {
       reply_bytes = injector_.tamper(machine_, request.reply, draft(begun, request.reply, received));
       break;
     case Next::begin_session:
-      reply_bytes = begin_session(begun, request, received);
+      reply_bytes = begin_session(begun, body, request, received);
       break;
     case Next::render_stats:
       reply_bytes = write_stats(begun.request, request.reply);
       break;
     case Next::send:
       if (begun.reset_slots != 0) call_drafter(received, [&] { reset_slots(begun.reset_slots); });
-      if (begun.request.op == protocol::Op::hello) {
-        log_refused_hello(begun.status, request.message.subspan(sizeof(protocol::Header)));
-      }
+      if (header.op == protocol::Op::hello) log_refused_hello(begun.status, body);
       break;
   }
   reply_bytes ? transport_->send(*reply_bytes) : transport_->close(request.connection);
 }
 
-bool Dispatcher::drafter_is_away(Bytes message, Time now) {
-  const auto header = protocol::parse_header(message, message.size());
-  if (!header || (header->op != protocol::Op::hello && header->op != protocol::Op::step)) return false;
-  bool away = true;
+bool Dispatcher::drafter_is_ready(Time now) {
+  bool ready = false;
   bool restarted = false;
   call_drafter(now, [&] {
     const std::uint64_t incarnation = drafter_->incarnation();
@@ -82,10 +83,11 @@ bool Dispatcher::drafter_is_away(Bytes message, Time now) {
       machine_.forget_windows(spec);
     }
     restarted = std::exchange(incarnation_, incarnation) != incarnation;
-    away = false;
+    ready = true;
   });
+  if (restarted) health_->restarted();
   if (restarted && machine_.session()) tell_drafter_of_session(0, now);
-  return away;
+  return ready;
 }
 
 /// A session that the drafter does not take is ended, so that the next HELLO starts afresh.
@@ -94,7 +96,7 @@ bool Dispatcher::tell_drafter_of_session(std::uint32_t slots_to_reset, Time now)
     reset_slots(slots_to_reset);
     drafter_->begin_session(machine_.session()->max_model_len, machine_.session()->mode);
   });
-  figures_->session_refused_at_ns.set(told ? 0 : static_cast<std::uint64_t>(now.time_since_epoch().count()));
+  told ? health_->session_begun() : health_->session_refused(now);
   if (told) return true;
   machine_.end_session();
   ask_drafter_health();
@@ -104,14 +106,11 @@ bool Dispatcher::tell_drafter_of_session(std::uint32_t slots_to_reset, Time now)
 void Dispatcher::ask_drafter_health() {
   bool healthy = false;
   call_drafter(Clock::now(), [&] { healthy = drafter_->healthy(); });
-  if (!healthy) figures_->drafter_unhealthy.set(1);
+  if (!healthy) health_->reported_unhealthy();
 }
 
 void Dispatcher::note_holder(const Request& request, bool by_hello) {
-  if (request.scheme == Scheme::tcp) {
-    if (by_hello && stub_holder_ != request.connection) transport_->close(stub_holder_);
-    stub_holder_ = request.connection;
-  }
+  if (by_hello) transport_->on_hello(request.connection);
   if (std::exchange(holder_, request.connection) == request.connection) return;
   transport_->protect(holder_);
   figures_->engine_scheme.set(static_cast<std::uint64_t>(request.scheme) + 1);
@@ -121,14 +120,13 @@ void Dispatcher::reset_slots(std::uint32_t slots) {
   for (; slots != 0; slots &= slots - 1) drafter_->reset(static_cast<std::uint32_t>(std::countr_zero(slots)));
 }
 
-std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, const Request& request, Time now) {
-  const auto hello = load<protocol::Hello>(request.message, sizeof(protocol::Header));
+std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, Bytes body, const Request& request, Time now) {
+  const auto hello = load<protocol::Hello>(body);
   const Mode mode{hello.sample_mode};
   if (!tell_drafter_of_session(begun.reset_slots, now)) {
     figures_->counters.internal_errors.add();
     return seal_reply(begun.request, FrameStatus::internal, 0, request.reply);
   }
-  figures_->fruitless_steps_in_a_row.set(0);
   log_session_("client \"{}\" {} a {} session over {}://", printable(unpadded(hello.name)),
                begun.reset_slots != 0 ? "began" : "resumed", mode == Mode::sampled ? "sampled" : "greedy",
                to_string(request.scheme));
@@ -148,11 +146,9 @@ std::size_t Dispatcher::draft(const StateMachine::Begun& begun, MutableBytes rep
   figures_->worker_us.record(timing.total_us);
 
   if (!batch.entries.empty()) {
-    failures_in_a_row_ = failed ? failures_in_a_row_ + 1 : 0;
-    Counter& most = figures_->most_drafter_failures_in_a_row;
-    most.set(std::max(most.get(), failures_in_a_row_));
-    Counter& fruitless = figures_->fruitless_steps_in_a_row;
-    fruitless.set(std::popcount(finished.reset_slots) == std::ssize(batch.entries) ? fruitless.get() + 1 : 0);
+    using Result = DrafterHealth::StepResult;
+    const bool served = std::popcount(finished.reset_slots) < std::ssize(batch.entries);
+    health_->step_ended(failed ? Result::threw : served ? Result::some_entry_served : Result::every_entry_failed);
   }
   if (finished.reset_slots != 0) {
     if (!failed) log_drafter_("an entry was answered INTERNAL: {}", finished.fault);
@@ -171,7 +167,7 @@ std::size_t Dispatcher::write_stats(const protocol::Header& request, MutableByte
   return seal_reply(request, FrameStatus::ok, json.size(), reply);
 }
 
-void Dispatcher::tidy() {
+void Dispatcher::publish() {
   if (holder_ != 0 && !transport_->is_open(holder_)) {
     holder_ = 0;
     figures_->engine_scheme.set(0);
@@ -204,7 +200,7 @@ void Dispatcher::log_refused_hello(FrameStatus status, Bytes body) {
   const protocol::HelloVerdict verdict = protocol::judge_hello(body, spec);
   std::string cause;
   if (status == FrameStatus::internal) {
-    cause = "the drafter is away";
+    cause = "the drafter is restarting";
   } else if (status == FrameStatus::identity_mismatch) {
     const bool main = hello.identity != spec.identity;
     cause = fmt::format("its {} is {} and ours is {}; if the weights do match, start the worker with its value",

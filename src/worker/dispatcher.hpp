@@ -2,6 +2,7 @@
 
 #include "base/log.hpp"
 #include "dspark/transport.hpp"
+#include "worker/health.hpp"
 #include "worker/injector.hpp"
 
 namespace dspark::worker {
@@ -10,12 +11,14 @@ namespace dspark::worker {
 /// the worker lock-free and single-inflight.
 class Dispatcher {
  public:
-  Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, std::string name, Faults faults);
+  Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, std::string name,
+             Faults faults);
 
   /// Answers the request, or closes its connection.
   void handle(const Request& request);
   /// Between requests: publishes what other threads want to know.
-  void tidy();
+  void publish();
+  [[nodiscard]] const StateMachine& machine() const { return machine_; }
 
   /// Any thread may use these.
   Injector& injector() { return injector_; }
@@ -24,12 +27,13 @@ class Dispatcher {
  private:
   template <typename Call>
   bool call_drafter(Time now, Call call);
-  bool drafter_is_away(Bytes message, Time now);
+  /// False while it is restarting. If it has restarted, the state machine and the drafter catch up with that.
+  bool drafter_is_ready(Time now);
   bool tell_drafter_of_session(std::uint32_t slots_to_reset, Time now);
   void ask_drafter_health();
   void note_holder(const Request& request, bool by_hello);
   void reset_slots(std::uint32_t slots);
-  std::size_t begin_session(const StateMachine::Begun& begun, const Request& request, Time now);
+  std::size_t begin_session(const StateMachine::Begun& begun, Bytes body, const Request& request, Time now);
   std::size_t draft(const StateMachine::Begun& begun, MutableBytes reply, Time received);
   std::size_t write_stats(const protocol::Header& request, MutableBytes reply);
   void fetch_drafter_stats();
@@ -38,13 +42,12 @@ class Dispatcher {
   Drafter* drafter_;
   Transport* transport_;
   Figures* figures_;
+  DrafterHealth* health_;
   std::string name_;
   StateMachine machine_;
   Injector injector_;
   std::uint64_t incarnation_;
-  std::uint64_t failures_in_a_row_ = 0;
   ConnectionId holder_ = 0;
-  ConnectionId stub_holder_ = 0;
   Time started_ = Clock::now();
 
   std::atomic<bool> drafter_stats_wanted_{true};

@@ -29,16 +29,6 @@ struct Figures {
   Counter malformed_greetings;
   /// The Scheme of the connection that holds the session, plus 1; 0 if it is not open.
   Counter engine_scheme;
-
-  /// When the call to the drafter that is in progress began, in ns of the steady clock; 0 if there is none.
-  Counter drafter_busy_since_ns;
-  /// The longest run so far of steps in which the drafter threw.
-  Counter most_drafter_failures_in_a_row;
-  Counter drafter_unhealthy;
-  /// When the drafter failed to begin a session, on the same clock; 0 if it began the last one.
-  Counter session_refused_at_ns;
-  /// How many of the latest steps, in a row, had all their entries answered INTERNAL.
-  Counter fruitless_steps_in_a_row;
 };
 
 /// Calls `visit(name, value, is_failure)` for each counter, by its name in STATS.

@@ -18,20 +18,19 @@ void Injector::replace(Faults faults) {
   replaced_ = true;
 }
 
-std::optional<std::size_t> Injector::refuse(Bytes message, const StateMachine& machine, MutableBytes reply) {
+std::optional<std::size_t> Injector::refuse(const protocol::Header& request, const StateMachine& machine,
+                                            MutableBytes reply) {
   if (replaced_.load(std::memory_order_relaxed)) {
     const std::lock_guard lock(mutex_);
     std::swap(faults_, replacement_);
     replaced_ = false;
   }
-  if (faults_.hello.times == Times::never && faults_.step.times == Times::never) return {};
-  const auto header = protocol::parse_header(message, message.size());
-  if (!header || (header->op != protocol::Op::hello && header->op != protocol::Op::step)) return {};
-  Faults::Refusal& refusal = header->op == protocol::Op::hello ? faults_.hello : faults_.step;
+  if (!needs_drafter(request.op)) return {};
+  Faults::Refusal& refusal = request.op == protocol::Op::hello ? faults_.hello : faults_.step;
   if (!fires(refusal.times)) return {};
-  const bool describes_worker = header->op == protocol::Op::hello && refusal.status <= FrameStatus::config_mismatch;
-  store(reply, sizeof *header, machine.hello_reply());
-  return seal_reply(*header, refusal.status, describes_worker ? sizeof(protocol::HelloReply) : 0, reply);
+  const bool describes_worker = request.op == protocol::Op::hello && refusal.status <= FrameStatus::config_mismatch;
+  store(reply, sizeof request, machine.hello_reply());
+  return seal_reply(request, refusal.status, describes_worker ? sizeof(protocol::HelloReply) : 0, reply);
 }
 
 bool Injector::delay() const {

@@ -19,7 +19,7 @@ class Injector {
   void cut_delays_short() const { stopping_.signal(); }
 
   /// Called first for each request. Gives the size of the reply if it has written one.
-  std::optional<std::size_t> refuse(Bytes message, const StateMachine& machine, MutableBytes reply);
+  std::optional<std::size_t> refuse(const protocol::Header& request, const StateMachine& machine, MutableBytes reply);
   /// True if it did.
   [[nodiscard]] bool delay() const;
   /// Called with the reply to a well-formed STEP. Gives its new size, or nothing to drop the connection.

@@ -17,11 +17,12 @@ StateMachine::StateMachine(Spec spec, std::string_view name, Counters& counters)
       counters_(&counters),
       reply_(spec_.geometry) {}
 
-StateMachine::Begun StateMachine::begin(Bytes message, MutableBytes reply, bool drafter_away) {
+StateMachine::Begun StateMachine::begin(const std::optional<protocol::Message>& message, MutableBytes reply,
+                                        bool drafter_restarting) {
   Begun begun;
-  if (const auto header = protocol::parse_header(message, message.size())) {
-    request_ = begun.request = *header;
-    begun.status = route(message.subspan(sizeof *header), drafter_away, begun);
+  if (message) {
+    request_ = begun.request = message->header;
+    begun.status = route(message->body, drafter_restarting, begun);
   } else {
     begun.status = FrameStatus::malformed;
   }
@@ -34,10 +35,10 @@ StateMachine::Begun StateMachine::begin(Bytes message, MutableBytes reply, bool 
   return begun;
 }
 
-FrameStatus StateMachine::route(Bytes body, bool drafter_away, Begun& begun) {
+FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begun) {
   const Op op = request_.op;
   if (op == Op::ping) return FrameStatus::ok;
-  if (drafter_away && (op == Op::hello || op == Op::step)) return FrameStatus::internal;
+  if (drafter_restarting && needs_drafter(op)) return FrameStatus::internal;
   if (op == Op::hello) return greet(body, begun);
   if (op != Op::step && op != Op::reset && op != Op::stats) return FrameStatus::unsupported_op;
   if (!session_ || session_->id != request_.session) return FrameStatus::no_session;

@@ -6,6 +6,8 @@
 
 namespace dspark::worker {
 
+constexpr bool needs_drafter(protocol::Op op) { return op == protocol::Op::hello || op == protocol::Op::step; }
+
 /// Every rule of dspark-v1 on the worker's side. It has no I/O, clock, lock or allocation and calls nobody: `begin`
 /// says what its caller must do, so that tests, fuzzers and the simulator can drive the real thing.
 class StateMachine {
@@ -43,8 +45,9 @@ class StateMachine {
 
   StateMachine(Spec spec, std::string_view name, Counters& counters);
 
-  /// With `drafter_away`, HELLO and STEP are answered INTERNAL and change nothing.
-  Begun begin(Bytes message, MutableBytes reply, bool drafter_away = false);
+  /// `message` is nothing if its header was not valid.
+  /// With `drafter_restarting`, HELLO and STEP are answered INTERNAL and change nothing.
+  Begun begin(const std::optional<protocol::Message>& message, MutableBytes reply, bool drafter_restarting = false);
   [[nodiscard]] const Batch& batch() const { return batch_; }
   Finished finish(bool drafter_failed, Timing timing, MutableBytes reply);
 
@@ -70,7 +73,7 @@ class StateMachine {
     Range range;
   };
 
-  FrameStatus route(Bytes body, bool drafter_away, Begun& begun);
+  FrameStatus route(Bytes body, bool drafter_restarting, Begun& begun);
   FrameStatus greet(Bytes body, Begun& begun);
   FrameStatus reset(Bytes body, Begun& begun);
   FrameStatus begin_step(Bytes body, Begun& begun);

@@ -3,17 +3,16 @@
 #include <sched.h>
 
 #include "base/memory.hpp"
+#include "base/setting_error.hpp"
 #include "base/thread.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::worker {
 namespace {
 
-constexpr protocol::Header kMalformedReply{.status = FrameStatus::malformed};
-
 void validate(const Spec& spec) {
   spec.geometry.validate();
-  if (spec.max_model_len == 0) throw ConfigError("--max-model-len is 0; give the highest position that engines use");
+  if (spec.max_model_len == 0)
+    throw SettingError({"max_model_len"}, "max_model_len is 0; give the highest position that engines use");
   if (!spec.offers_greedy && !spec.offers_sampling)
     throw ConfigError("the drafter offers neither greedy nor sampled mode");
   if (spec.offers_sampling && spec.geometry.vocab_size < kSupportSize) {
@@ -32,28 +31,20 @@ void pin(std::jthread& thread, unsigned cpu) {
 
 void check_options(const std::string& name, std::optional<unsigned> cpu) {
   if (name.size() > protocol::HelloReply{}.name.size()) {
-    throw ConfigError(fmt::format("--name has {} bytes; shorten it to 40", name.size()));
+    throw SettingError({"name"}, fmt::format("the name has {} bytes; shorten it to 40", name.size()));
   }
   cpu_set_t allowed;
   ::sched_getaffinity(0, sizeof allowed, &allowed);
   if (cpu && !CPU_ISSET(*cpu, &allowed)) {
-    throw ConfigError(fmt::format("--cpu {} is not one of this process's CPUs; see `taskset -cp $$`", *cpu));
+    throw SettingError({"cpu"}, fmt::format("cpu {} is not one of this process's CPUs; see `taskset -cp $$`", *cpu));
   }
-}
-
-transport::Service dspark_service(Figures& figures) {
-  return {.name = protocol::kServiceName,
-          .header_bytes = sizeof(protocol::Header),
-          .admits = [](Bytes header, std::size_t bytes) { return protocol::parse_header(header, bytes).has_value(); },
-          .rejection = bytes_of(kMalformedReply),
-          .rejection_count = &figures.malformed_greetings};
 }
 
 MessageLimits message_limits(const Geometry& geometry) {
   return {protocol::request_limit_bytes(geometry), protocol::reply_limit_bytes(geometry)};
 }
 
-Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, const std::string& name,
+Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
                std::optional<unsigned> cpu, Faults faults)
     : transport_(&transport) {
   const Spec spec = drafter.spec();
@@ -62,7 +53,7 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, const s
   const MessageLimits limits = message_limits(spec.geometry);
   arena_ = make_arena(transport.arena_bytes(limits));
   drafter.prepare(arena_);
-  dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, name, std::move(faults));
+  dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults));
   transport.open(limits, arena_);
   thread_ = start_thread("dspark-data", [this](const std::stop_token& stop) { run(stop); });
   if (cpu) pin(thread_, *cpu);
@@ -76,7 +67,7 @@ Worker::~Worker() {
 
 void Worker::run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    dispatcher_->tidy();
+    dispatcher_->publish();
     if (const auto request = transport_->receive()) dispatcher_->handle(*request);
   }
   transport_->shut_down();

@@ -2,7 +2,6 @@
 
 #include <thread>
 
-#include "transport/greeting.hpp"
 #include "worker/dispatcher.hpp"
 
 namespace dspark::worker {
@@ -10,17 +9,14 @@ namespace dspark::worker {
 /// Throws ConfigError if a worker would refuse them.
 void check_options(const std::string& name, std::optional<unsigned> cpu);
 
-/// How the network transport recognises dspark-v1.
-transport::Service dspark_service(Figures& figures);
-
 MessageLimits message_limits(const Geometry& geometry);
 
 /// Makes the arena, prepares the drafter, opens the transport, and runs the data thread while it lives.
 class Worker {
  public:
   /// Throws ConfigError.
-  Worker(Drafter& drafter, Transport& transport, Figures& figures, const std::string& name, std::optional<unsigned> cpu,
-         Faults faults);
+  Worker(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
+         std::optional<unsigned> cpu, Faults faults);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();

@@ -4,7 +4,7 @@
 #include "base/clock.hpp"
 #include "client/connector.hpp"
 #include "client/rig.hpp"
-#include "transport/tcp/socket.hpp"
+#include "transport/wire/socket.hpp"
 
 namespace dspark::test {
 namespace {

@@ -5,7 +5,8 @@ namespace dspark::test {
 using namespace std::chrono_literals;
 using transport::Progress;
 
-/// Like RDMA it may take a call at once, and like TCP it may read the rows only when the courier gets round to it.
+/// Like RDMA it may take a call at once, and like TCP it may read the rows only when the background thread gets round
+/// to it.
 class SimulatedWorld::Link final : public transport::Link {
  public:
   Link(SimulatedWorld& world, MessageLimits limits)
@@ -48,6 +49,27 @@ class SimulatedWorld::Link final : public transport::Link {
   std::span<const Bytes> pieces_;
 };
 
+class SimulatedWorld::UnreliableDrafter final : public Drafter {
+ public:
+  explicit UnreliableDrafter(SimulatedWorld& world) : world_(&world), inner_(make_hash_drafter(world.spec_)) {}
+
+  [[nodiscard]] Spec spec() const override { return inner_->spec(); }
+  [[nodiscard]] std::uint64_t incarnation() override {
+    return world_->now_ < world_->drafter_back_at_ ? 0 : world_->drafter_incarnation_;
+  }
+  void begin_session(std::uint32_t max_model_len, Mode mode) override { inner_->begin_session(max_model_len, mode); }
+  void reset(std::uint32_t slot) override { inner_->reset(slot); }
+  void step(const Batch& batch) override {
+    if (world_->mishap("drafter fails", 300)) throw std::runtime_error("a simulated failure");
+    inner_->step(batch);
+    if (world_->mishap("entry fails", 200)) batch.results.failed.back() = 1;
+  }
+
+ private:
+  SimulatedWorld* world_;
+  std::unique_ptr<Drafter> inner_;
+};
+
 SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census)
     : spec_(options.spec),
       mode_(options.mode),
@@ -55,9 +77,10 @@ SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed,
       census_(&census),
       connector_(
           options, [this] { return dial(); }, seed),
-      drafter_(make_hash_drafter(spec_)),
-      machine_(drafter_->spec(), "simulated", counters_),
-      reply_room_(protocol::reply_limit_bytes(spec_.geometry)) {}
+      drafter_(std::make_unique<UnreliableDrafter>(*this)) {
+  log::set_level("off");
+  worker_ = std::make_unique<DirectWorker>(*drafter_);
+}
 
 bool SimulatedWorld::mishap(std::string_view name, std::int64_t one_in) {
   if (calm_ || !dice_.one_in(one_in)) return false;
@@ -72,15 +95,22 @@ Duration SimulatedWorld::transit_time(std::string_view name_if_late) {
 void SimulatedWorld::advance(Duration span) {
   now_ += span;
   if (mishap("worker restarts", 2000)) {
-    machine_ = worker::StateMachine(drafter_->spec(), "simulated", counters_);
+    worker_ = std::make_unique<DirectWorker>(*drafter_);
     ++worker_life_;
     worker_back_at_ = now_ + dice_.between(0, 1000) * 1ms;
   }
   if (mishap("drafter restarts", 1000)) {
-    machine_.forget_windows(drafter_->spec());
+    ++drafter_incarnation_;
     drafter_back_at_ = now_ + dice_.between(0, 100) * 1ms;
   }
-  if (mishap("session is lost", 3000)) machine_.end_session();
+  if (mishap("another client takes the session", 3000)) {
+    Message hello = protocol::make_hello(spec_, mode_, "another");
+    const protocol::Header header{.op = protocol::Op::hello,
+                                  .session = static_cast<std::uint32_t>(dice_.bits()),
+                                  .body_bytes = static_cast<std::uint32_t>(hello.size())};
+    hello.insert(hello.begin(), bytes_of(header).begin(), bytes_of(header).end());
+    answer(hello);
+  }
 
   if (to_send_ != nullptr && now_ >= send_at_) std::exchange(to_send_, nullptr)->send_some(SIZE_MAX);
   while (!in_transit_.empty() && in_transit_.begin()->first <= now_) {
@@ -103,7 +133,7 @@ void SimulatedWorld::give_up(client::Session /*session*/, FrameStatus /*status*/
 
 void SimulatedWorld::send(transport::Link& link, Time /*deadline*/) {
   to_send_ = &link;
-  send_at_ = now_ + transit_time("courier is late");
+  send_at_ = now_ + transit_time("send is late");
 }
 
 transport::Dialed SimulatedWorld::dial() {
@@ -143,21 +173,9 @@ void SimulatedWorld::deliver(const Request& request) {
 }
 
 SimulatedWorld::Message SimulatedWorld::answer(Bytes message) {
-  if (mishap("request is refused", 500)) {
-    const std::size_t bytes = seal_reply(load<protocol::Header>(message), FrameStatus::capacity, 0, reply_room_);
-    return {reply_room_.data(), reply_room_.data() + bytes};
-  }
-  const auto begun = machine_.begin(message, reply_room_, now_ < drafter_back_at_);
-  std::size_t reply_bytes = begun.reply_bytes;
-  if (begun.next == worker::StateMachine::Next::begin_session) drafter_->begin_session(spec_.max_model_len, mode_);
-  if (begun.next == worker::StateMachine::Next::draft) {
-    const Batch& batch = machine_.batch();
-    const bool failed = mishap("drafter fails", 300);
-    if (!failed) drafter_->step(batch);
-    if (!batch.entries.empty() && mishap("entry fails", 200)) batch.results.failed.back() = 1;
-    reply_bytes = machine_.finish(failed, {}, reply_room_).reply_bytes;
-  }
-  return {reply_room_.data(), reply_room_.data() + reply_bytes};
+  if (mishap("request is refused", 500)) worker_->inject({.step = {Times::once, FrameStatus::capacity}});
+  const Bytes reply = worker_->answer(message);
+  return {reply.begin(), reply.end()};
 }
 
 /// Only a sampled reply has a checksum. A greedy one's drafts rest on the transport's, so they are made impossible and

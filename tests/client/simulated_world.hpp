@@ -1,11 +1,11 @@
-// All that lies beyond the client's driver, on a fake clock: its courier, a bad network, and a worker that is the real
-// state machine around the real hash drafter.
+// All that lies beyond the client's driver, on a fake clock: its background thread, a bad network, and a worker that is
+// the real dispatcher around the real hash drafter.
 #pragma once
 
 #include <map>
 
-#include "client/courier.hpp"
-#include "worker/state_machine.hpp"
+#include "client/background.hpp"
+#include "support/direct_worker.hpp"
 
 namespace dspark::test {
 
@@ -26,7 +26,7 @@ class Dice {
 /// How often each thing has happened.
 using Census = std::map<std::string_view, std::uint64_t>;
 
-class SimulatedWorld final : public client::Courier {
+class SimulatedWorld final : public client::Background {
  public:
   SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census);
 
@@ -48,6 +48,7 @@ class SimulatedWorld final : public client::Courier {
  private:
   using Message = std::vector<std::byte>;
   class Link;
+  class UnreliableDrafter;
   struct Connection {
     std::uint64_t worker_life = 0;
     Time cut_at = kNever;
@@ -86,9 +87,8 @@ class SimulatedWorld final : public client::Courier {
   bool flipped_a_bit_ = false;
 
   std::unique_ptr<Drafter> drafter_;
-  worker::Counters counters_;
-  worker::StateMachine machine_;
-  Message reply_room_;
+  std::unique_ptr<DirectWorker> worker_;
+  std::uint64_t drafter_incarnation_ = 1;
   std::uint64_t worker_life_ = 0;
   Time worker_back_at_;
   Time drafter_back_at_;

@@ -1,6 +1,6 @@
 // A seeded engine drives the real client through a simulated world, and holds each draft against its own record of the
 // text. DSPARK_SEED=N replays one seed.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "client/driver.hpp"

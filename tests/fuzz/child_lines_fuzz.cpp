@@ -4,6 +4,7 @@
 
 #include "drafter/child/lines.hpp"
 #include "fuzz.hpp"
+#include "protocol/spec_json.hpp"
 
 using namespace dspark;
 
@@ -24,7 +25,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   REQUIRE(line.size() <= child::kMaxLineBytes && line.find('\n') == line.size() - 1);
   const child::Report again = child::parse_report(line);
   REQUIRE(again.event == report.event && again.generation == report.generation && again.kind == report.kind);
-  REQUIRE(child::to_json(again.spec) == child::to_json(report.spec));
+  REQUIRE(protocol::spec_to_json(again.spec) == protocol::spec_to_json(report.spec));
   REQUIRE(again.message == report.message || report.message.size() > child::kMaxLineBytes / 8);
   return 0;
 }

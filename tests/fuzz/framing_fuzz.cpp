@@ -3,8 +3,8 @@
 //
 // The input is a byte that gives the size of the pieces, and the stream.
 #include "fuzz.hpp"
+#include "server/service.hpp"
 #include "transport/tcp/framer.hpp"
-#include "worker/worker.hpp"
 
 using namespace dspark;
 using namespace dspark::transport;
@@ -63,7 +63,7 @@ void serve(fuzz::Input& stream, std::size_t piece_bytes, Scheme scheme, MessageL
 
 Outcome connect(fuzz::Input stream, std::size_t piece_bytes) {
   static worker::Figures figures;
-  const Service service = worker::dspark_service(figures);
+  const Service service = server::dspark_service(figures);
   Greeting greeting(service, kLimits.request_bytes);
   Outcome outcome;
   while (!stream.empty()) {

@@ -55,7 +55,7 @@ class NativeStep : public testing::TestWithParam<const char*> {};
 TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
   NativeOptions options;
   options.directory = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
-  options.flags.window = 512;  // More than any case has rows.
+  options.given.window = 512;  // More than any case has rows.
   options.threads = 1;         // So that every task runs where allocations are counted.
   const MappedFile file(options.directory / "cases.safetensors");
   const TensorTable tensors = parse_safetensors(file.bytes());

@@ -1,6 +1,7 @@
 """The .deb, unpacked into a folder so that the machine stays as it is."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -28,7 +29,21 @@ def usr(package):
 
 def test_it_depends_on_the_libraries_that_it_loads(package):
     depends = output("dpkg-deb", "--field", package, "Depends")
-    assert all(name in depends for name in ("libibverbs1", "librdmacm1", "liburing2", "libsystemd0"))
+    assert "liburing2" in depends and "libsodium" in depends
+    # It serves TCP without these.
+    recommends = output("dpkg-deb", "--field", package, "Recommends")
+    assert all(name in recommends and name not in depends for name in ("libibverbs1", "librdmacm1"))
+
+
+def test_its_library_exports_only_what_the_headers_declare(usr):
+    headers = "".join(header.read_text() for header in (usr / "include" / "dspark").iterdir())
+    (library,) = usr.glob("lib/**/libdspark.so.1")
+    symbols = output("nm", "--dynamic", "--defined-only", "--demangle", "--just-symbols", library).splitlines()
+    assert any("Client::draft" in symbol for symbol in symbols)
+    for symbol in symbols:
+        name = re.fullmatch(r"(?:[a-z ]+ for )?dspark::([\w:~]+)(?:\[abi:\w+\])?(?:\(.*)?", symbol)
+        assert name and all(re.search(rf"\b{part.strip('~')}\b", headers) for part in name[1].split("::")), symbol
+        assert "Parts" not in name[1]
 
 
 def test_its_program_serves_with_its_sample_config(usr, tmp_path):
@@ -55,7 +70,7 @@ def test_systemd_finds_nothing_wrong_with_its_unit_and_rates_it_as_confined(usr,
 
 def test_a_program_builds_against_its_library(usr, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.25)\nproject(user CXX)\nfind_package(dsparkd 0.1 REQUIRED)\n"
+        "cmake_minimum_required(VERSION 3.22)\nproject(user CXX)\nfind_package(dsparkd 0.1 REQUIRED)\n"
         "add_executable(user user.cpp)\ntarget_link_libraries(user dsparkd::dspark)\n"
     )
     (tmp_path / "user.cpp").write_text(

@@ -9,6 +9,7 @@ if(DSPARK_RDMA)
   add_library(verbs_spy MODULE verbs_spy.cpp)
   foreach(preloaded fork_on_signal verbs_spy)
     target_link_libraries(${preloaded} PRIVATE dspark_settings)
-    set_target_properties(${preloaded} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+    set_target_properties(${preloaded} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+      CXX_VISIBILITY_PRESET default)
   endforeach()
 endif()

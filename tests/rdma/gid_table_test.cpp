@@ -24,8 +24,8 @@ std::string refusal(const std::vector<RdmaPort>& ports, std::string_view device 
                     std::optional<std::uint32_t> index = {}) {
   try {
     choose_gid(ports, kAddress, device, index);
-  } catch (const std::runtime_error& error) {
-    return error.what();
+  } catch (const GidError& error) {
+    return error.what() + describe_gids(ports);
   }
   return "it was not refused";
 }

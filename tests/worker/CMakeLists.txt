@@ -1,4 +1,4 @@
-dspark_test(hot_path_test SOURCES hot_path_test.cpp LINKS dspark_client dspark_drafter dspark_ops test_allocations)
+dspark_test(hot_path_test SOURCES hot_path_test.cpp LINKS dspark_client dspark_drafter dspark_server test_allocations)
 
 # This one gets neither src/ nor the static libraries: it sees what a user of the installed library sees.
 add_executable(public_api_test public_api_test.cpp)

@@ -105,7 +105,7 @@ TEST_P(HotPath, TheDrafterReadsTheOnlyCopyOfTheRows) {
 std::vector<TcpIo> allowed_tcp_ios() try {
   std::ignore = transport::Uring(1);
   return {TcpIo::uring, TcpIo::sockets};
-} catch (const std::system_error&) {
+} catch (const std::runtime_error&) {
   return {TcpIo::sockets};
 }
 

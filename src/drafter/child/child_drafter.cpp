@@ -7,7 +7,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kMaxFailuresInARow = 20;
 /// A model that takes longer needs the core more than the worker needs the few microseconds.
 constexpr Duration kMaxAnswerSpin = 200us;
 /// Sending a signal takes microseconds. This bound keeps the wait within the slack that the watchdog leaves.
@@ -18,16 +17,15 @@ constexpr Duration kMaxWaitForExit = 900ms;
 void ChildDrafter::prepare(const Arena& arena) {
   arena_ = arena.bytes;
   supervisor_.attach(arena);
-  generation_ = supervisor_.latest();
+  instance_ = supervisor_.latest();
 }
 
 std::uint64_t ChildDrafter::incarnation() {
-  if (generation_->number != supervisor_.latest_number()) {
-    generation_ = supervisor_.latest();
+  if (instance_->number != supervisor_.latest_number()) {
+    instance_ = supervisor_.latest();
     call_count_ = 0;
-    failures_in_a_row_ = 0;
   }
-  if (generation_->end_reason == nullptr) return generation_->number;
+  if (instance_->end_reason == nullptr) return instance_->number;
   supervisor_.keep_loaded();
   return 0;
 }
@@ -40,7 +38,7 @@ void ChildDrafter::begin_session(std::uint32_t max_model_len, Mode mode) {
 }
 
 void ChildDrafter::step(const Batch& batch) {
-  const Mailbox& mailbox = generation_->mailbox;
+  const Mailbox& mailbox = instance_->mailbox;
   const Results theirs = mailbox.results(batch.entries.size(), call_.mode);
   call_.step_id = batch.step_id;
   call_.rows_offset = static_cast<std::uint64_t>(batch.rows.data() - arena_.data());
@@ -49,61 +47,56 @@ void ChildDrafter::step(const Batch& batch) {
   call_.want_margins = batch.want_margins ? 1 : 0;
   std::copy(batch.entries.begin(), batch.entries.end(), mailbox.layout().entries.begin());
   protocol::clear(theirs);
-  if (call(Op::step)) {
-    // The worker checks a copy, which the child cannot change afterwards.
-    protocol::copy(theirs, batch.results);
-    generation_->has_drafted.store(true, std::memory_order_relaxed);
-    failures_in_a_row_ = 0;
-    return;
-  }
-  std::fill(batch.results.failed.begin(), batch.results.failed.end(), 1);
-  if (++failures_in_a_row_ == kMaxFailuresInARow) give_up("it failed 20 steps in a row");
+  if (!call(Op::step)) throw std::runtime_error("the child did not complete the step");
+  // The worker checks a copy, which the child cannot change afterwards.
+  protocol::copy(theirs, batch.results);
+  instance_->has_drafted.store(true, std::memory_order_relaxed);
 }
 
 bool ChildDrafter::healthy() {
   // A child that failed the call has said so already. One whose results were bad does not know.
-  if (generation_->last_call_succeeded) call(Op::health);
+  if (instance_->last_call_succeeded) call(Op::health);
   return true;
 }
 
 std::string ChildDrafter::stats() {
   if (!call(Op::stats)) return "{}";
-  const Layout& layout = generation_->mailbox.layout();
+  const Layout& layout = instance_->mailbox.layout();
   return {layout.stats.data(), std::min<std::size_t>(layout.answer.stats_bytes, layout.stats.size())};
 }
 
 bool ChildDrafter::call(Op op) {
-  Generation& generation = *generation_;
-  if (generation.end_reason != nullptr) return false;
-  const Mailbox& mailbox = generation.mailbox;
+  Instance& instance = *instance_;
+  if (instance.end_reason != nullptr) return false;
+  const Mailbox& mailbox = instance.mailbox;
   call_.op = op;
   mailbox.layout().call = call_;
-  generation.last_call_succeeded = false;
+  instance.last_call_succeeded = false;
   mailbox.ring_call(++call_count_);
 
   const ChildOptions& options = supervisor_.options();
   if (!mailbox.await_answer(call_count_ - 1, std::min(options.spin, kMaxAnswerSpin),
-                            Clock::now() + options.step_timeout, generation.exited.fd())) {
-    give_up("it took longer than --step-timeout-ms");
+                            Clock::now() + options.step_timeout, instance.exited.fd())) {
+    restart("it took longer than the step timeout");
     return false;
   }
   const Answer answer = mailbox.layout().answer;
-  if (mailbox.layout().answered.count != call_count_ || answer.generation != generation.number ||
+  if (mailbox.layout().answered.count != call_count_ || answer.generation != instance.number ||
       answer.outcome > Outcome::backend_error) {
-    give_up("it broke the child protocol: its answer does not fit the call");
+    restart("it broke the child protocol: its answer does not fit the call");
     return false;
   }
-  if (answer.outcome == Outcome::backend_error) give_up("it cannot go on");
+  if (answer.outcome == Outcome::backend_error) restart("it cannot go on");
   if (answer.outcome != Outcome::ok) return false;
   call_.reset_slots = 0;
-  generation.last_call_succeeded = true;
+  instance.last_call_succeeded = true;
   return true;
 }
 
-void ChildDrafter::give_up(const char* reason) {
-  generation_->end(reason);
-  generation_->given_up.signal();
-  std::ignore = generation_->exited.wait_until(Clock::now() + kMaxWaitForExit);
+void ChildDrafter::restart(const char* reason) {
+  instance_->end(reason);
+  instance_->given_up.signal();
+  std::ignore = instance_->exited.wait_until(Clock::now() + kMaxWaitForExit);
 }
 
 }  // namespace dspark::child

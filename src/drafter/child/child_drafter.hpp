@@ -1,17 +1,18 @@
 #pragma once
 
 #include "drafter/child/supervisor.hpp"
+#include "worker/restartable.hpp"
 
 namespace dspark::child {
 
-/// A drafter in another process, as the data thread sees it. While that process is away, so is the drafter.
-class ChildDrafter final : public Drafter {
+/// A drafter in another process, as the data thread sees it. While that process restarts, its incarnation is 0.
+class ChildDrafter final : public Drafter, public worker::Restartable {
  public:
   explicit ChildDrafter(ChildOptions options) : supervisor_(std::move(options)) {}
 
   Supervisor& supervisor() { return supervisor_; }
 
-  [[nodiscard]] Spec spec() const override { return generation_ ? generation_->spec : supervisor_.first_spec(); }
+  [[nodiscard]] Spec spec() const override { return instance_ ? instance_->spec : supervisor_.first_spec(); }
   void prepare(const Arena& arena) override;
   void begin_session(std::uint32_t max_model_len, Mode mode) override;
   /// Travels with the next call.
@@ -22,18 +23,20 @@ class ChildDrafter final : public Drafter {
   [[nodiscard]] std::string stats() override;
   [[nodiscard]] std::uint64_t incarnation() override;
 
+  [[nodiscard]] bool is_ready() override { return supervisor_.is_ready(); }
+  [[nodiscard]] std::string permanent_failure() override { return supervisor_.permanent_failure(); }
+  /// Has the child killed, and waits for that, since the reply lets the next request overwrite its rows.
+  void restart(const char* reason) override;
+
  private:
   /// False if the call failed. The supervisor logs why.
   bool call(Op op);
-  /// Has the child killed, and waits for that, since the reply lets the next request overwrite its rows.
-  void give_up(const char* reason);
 
   Supervisor supervisor_;
   Bytes arena_;
-  std::shared_ptr<Generation> generation_;
+  std::shared_ptr<Instance> instance_;
   Call call_{};
   std::uint64_t call_count_ = 0;
-  int failures_in_a_row_ = 0;
 };
 
 }  // namespace dspark::child

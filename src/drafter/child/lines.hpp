@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "drafter/spec_flags.hpp"
+#include "protocol/spec_fields.hpp"
 
 namespace dspark::child {
 
@@ -29,12 +29,7 @@ struct Report {
 Report parse_report(std::string_view line);
 std::string to_line(const Report& report);
 
-std::string load_line(std::uint64_t generation, const SpecFlags& flags, std::int64_t spin_ms);
+std::string load_line(std::uint64_t generation, const PartialSpec& given, std::int64_t spin_ms);
 std::string attach_line(std::uint64_t generation);
-
-/// A JSON object, as the child's `ready` and the worker's own ready line have it.
-std::string to_json(const Spec& spec);
-/// The reverse. Throws ConfigError if the geometry is not valid.
-Spec parse_spec(std::string_view text);
 
 }  // namespace dspark::child

@@ -1,7 +1,7 @@
 #include "drafter/child/process.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -12,9 +12,9 @@
 #include <cstring>
 
 #include "base/log.hpp"
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
 #include "drafter/child/lines.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::child {
 namespace {
@@ -50,7 +50,8 @@ class SpawnSettings {
     for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
     pid_t pid = 0;
     if (const int error = ::posix_spawnp(&pid, arguments[0], &files_, &attributes_, arguments.data(), environ)) {
-      throw ConfigError(fmt::format("cannot run {}: {}; check --python or --drafter", command[0], errno_text(error)));
+      throw SettingError({"python", "drafter"},
+                         fmt::format("cannot run {}: {}; check its path", command[0], errno_text(error)));
     }
     return pid;
   }

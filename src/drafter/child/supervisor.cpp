@@ -1,9 +1,10 @@
 #include "drafter/child/supervisor.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "base/setting_error.hpp"
 #include "base/thread.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::child {
 namespace {
@@ -16,17 +17,17 @@ constexpr Duration kFirstBackoff = 250ms;
 /// For a child that has done nothing wrong to finish its call and clean up.
 constexpr Duration kGrace = 2s;
 /// For a child that is already dying, so that its own exit status is the one reported.
-constexpr Duration kLastBreath = 50ms;
+constexpr Duration kCrashGrace = 50ms;
 constexpr Duration kSettled = 10s;
 /// The owner says four times a second that an engine is connected.
 constexpr Duration kShortestIdleUnload = 1s;
 
-/// A child that loads and then falls by itself, or at its first call, is no better than one that does not load.
-bool has_proved_itself(const Generation& generation) {
-  return generation.has_drafted || (generation.last_call_succeeded && Clock::now() - generation.began > kSettled);
+/// A child that loads and then crashes, by itself or at its first call, is no better than one that does not load.
+bool has_worked(const Instance& instance) {
+  return instance.has_drafted || (instance.last_call_succeeded && Clock::now() - instance.began > kSettled);
 }
 
-/// The next report of this generation among what has been received.
+/// The next report of this instance among what has been received.
 std::optional<Report> next_report(Process& process, std::uint64_t number) {
   while (const auto line = process.next_line()) {
     try {
@@ -44,7 +45,7 @@ std::optional<Report> next_report(Process& process, std::uint64_t number) {
 
 Supervisor::Supervisor(ChildOptions options) : options_(std::move(options)) {
   if (options_.idle_unload != Duration{} && options_.idle_unload < kShortestIdleUnload) {
-    throw ConfigError("--idle-unload is under a second; give at least 1, or 0 for never");
+    throw SettingError({"idle_unload"}, "idle_unload is under a second; give at least 1, or 0 for never");
   }
   // A child dies with the thread that spawned it, so even the first comes from ours.
   auto loaded = first_loaded_.get_future();
@@ -66,9 +67,14 @@ void Supervisor::attach(const Arena& arena) {
   attached.get();
 }
 
-std::shared_ptr<Generation> Supervisor::latest() {
-  const std::lock_guard lock(latest_mutex_);
+std::shared_ptr<Instance> Supervisor::latest() {
+  const std::lock_guard lock(mutex_);
   return latest_;
+}
+
+std::string Supervisor::permanent_failure() {
+  const std::lock_guard lock(mutex_);
+  return permanent_failure_;
 }
 
 void Supervisor::reload() {
@@ -85,16 +91,19 @@ void Supervisor::keep_loaded() {
 void Supervisor::run() {
   int failed_restarts = 0;
   for (std::uint64_t number = 1; !stopping_; ++number) {
-    const auto [generation, ending, reason] = live(number);
-    if (number == 1 && !generation) {
-      return awaited_->set_exception(std::make_exception_ptr(ConfigError("the drafter did not load: " + reason)));
+    const auto [instance, ending, reason, settings] = run_child(number);
+    if (number == 1 && !instance) {
+      return awaited_->set_exception(
+          std::make_exception_ptr(SettingError(settings, "the drafter did not load: " + reason)));
     }
     if (stopping_) return;
 
-    const bool failed = ending == Ending::fault && number > 1 && !(generation && has_proved_itself(*generation));
+    const bool failed = ending == Ending::fault && number > 1 && !(instance && has_worked(*instance));
     failed_restarts = failed ? failed_restarts + 1 : 0;
     if (failed_restarts == kMaxFailedRestarts) {
-      return options_.on_dead(fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason));
+      const std::lock_guard lock(mutex_);
+      permanent_failure_ = fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason);
+      return;
     }
     if (ending == Ending::fault) log::error("restarting the drafter: {}", reason);
     if (ending == Ending::reload) log::info("reloading the drafter");
@@ -104,35 +113,37 @@ void Supervisor::run() {
   }
 }
 
-Supervisor::Life Supervisor::live(std::uint64_t number) {
+Supervisor::Run Supervisor::run_child(std::uint64_t number) {
   reload_asked_ = false;
   unloaded_ = false;
-  Life life;
+  Run result;
   std::optional<Process> process;
   try {
-    life.generation = start(process.emplace(options_.command), number);
-    life.ending = watch(*process, *life.generation);
+    result.instance = start(process.emplace(options_.command), number);
+    result.ending = watch(*process, *result.instance);
+  } catch (const SettingError& error) {
+    return {.reason = error.what(), .settings = error.settings()};
   } catch (const ConfigError& error) {
     return {.reason = error.what()};
   } catch (const std::exception& error) {
-    life.reason = error.what();
+    result.reason = error.what();
   }
-  if (!process) return life;
+  if (!process) return result;
 
-  unloaded_ = life.ending == Ending::idle;
-  Generation* const generation = life.generation.get();
-  if (generation != nullptr) generation->end("it is restarting");
-  process->kill(life.ending == Ending::fault ? kLastBreath : kGrace,
-                generation != nullptr ? generation->given_up.fd() : -1);
-  life.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), process->reap());
-  if (generation != nullptr) generation->exited.signal();
-  return life;
+  unloaded_ = result.ending == Ending::idle;
+  Instance* const instance = result.instance.get();
+  if (instance != nullptr) instance->end("it is restarting");
+  process->kill(result.ending == Ending::fault ? kCrashGrace : kGrace,
+                instance != nullptr ? instance->given_up.fd() : -1);
+  result.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), process->reap());
+  if (instance != nullptr) instance->exited.signal();
+  return result;
 }
 
-std::shared_ptr<Generation> Supervisor::start(Process& process, std::uint64_t number) {
+std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t number) {
   const Time deadline = Clock::now() + options_.load_timeout;
-  process.send(load_line(number, options_.flags, whole_ms(options_.spin)));
-  Spec spec = options_.flags.reconcile(await_report(process, number, Report::Event::ready, deadline).spec);
+  process.send(load_line(number, options_.given, whole_ms(options_.spin)));
+  Spec spec = protocol::reconcile(options_.given, await_report(process, number, Report::Event::ready, deadline).spec);
   if (number == 1) {
     first_spec_ = spec;
     std::exchange(awaited_, &first_attached_)->set_value();
@@ -140,20 +151,20 @@ std::shared_ptr<Generation> Supervisor::start(Process& process, std::uint64_t nu
     throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
   }
 
-  auto generation = std::make_shared<Generation>(number, std::move(spec));
-  const Mailbox::Files& files = generation->mailbox.files();
+  auto instance = std::make_shared<Instance>(number, std::move(spec));
+  const Mailbox::Files& files = instance->mailbox.files();
   process.send(attach_line(number),
                std::array{arena_.get().fd, files.memory.get(), files.call_event.get(), files.answer_event.get()});
   await_report(process, number, Report::Event::attached, deadline);
   log::info("the drafter is ready: generation {}, process {}", number, process.pid());
   {
-    const std::lock_guard lock(latest_mutex_);
-    latest_ = generation;
+    const std::lock_guard lock(mutex_);
+    latest_ = instance;
   }
   latest_number_ = number;
   wanted_at_ = Clock::now();
   if (number == 1) first_attached_.set_value();
-  return generation;
+  return instance;
 }
 
 Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline) {
@@ -168,26 +179,26 @@ Report Supervisor::await_report(Process& process, std::uint64_t number, Report::
     poll_until(fds, deadline);
     wake_.clear();
     if (stopping_) throw std::runtime_error("the worker is stopping");
-    if (Clock::now() >= deadline) throw std::runtime_error("it took longer than --load-timeout-s");
+    if (Clock::now() >= deadline) throw SettingError({"load_timeout_s"}, "it took longer than the load timeout");
     process.receive();
   }
 }
 
-Supervisor::Ending Supervisor::watch(Process& process, Generation& generation) {
-  log_errors(process, generation.number);
+Supervisor::Ending Supervisor::watch(Process& process, Instance& instance) {
+  log_errors(process, instance.number);
   for (;;) {
     wake_.clear();
     // Read before the lines, so that the error that explains an ending is logged first.
-    const char* const end_reason = generation.end_reason;
+    const char* const end_reason = instance.end_reason;
     process.receive();
-    log_errors(process, generation.number);
+    log_errors(process, instance.number);
     if (end_reason != nullptr) throw std::runtime_error(end_reason);
     if (stopping_) return Ending::stop;
     if (reload_asked_) return Ending::reload;
     const Time unload_at = options_.idle_unload == Duration{} ? kNever : wanted_at_.load() + options_.idle_unload;
     if (Clock::now() >= unload_at) return Ending::idle;
     std::array<pollfd, 4> fds = {{{wake_.fd(), POLLIN, 0},
-                                  {generation.given_up.fd(), POLLIN, 0},
+                                  {instance.given_up.fd(), POLLIN, 0},
                                   {process.control_fd(), POLLIN, 0},
                                   {process.exit_fd(), POLLIN, 0}}};
     poll_until(fds, unload_at);

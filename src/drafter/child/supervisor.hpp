@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <future>
 #include <mutex>
 #include <thread>
@@ -14,20 +13,18 @@ namespace dspark::child {
 
 struct ChildOptions {
   std::vector<std::string> command;
-  SpecFlags flags;
+  PartialSpec given;
   Duration load_timeout = std::chrono::minutes{10};
   Duration step_timeout = std::chrono::seconds{10};
   /// How long either side polls the mailbox before it sleeps.
   Duration spin{};
   /// Zero for never.
   Duration idle_unload{};
-  /// Called on the supervisor's thread when three restarts in a row have failed.
-  std::function<void(const std::string& reason)> on_dead;
 };
 
 /// One child that is ready for calls. Whoever ends it, the data thread's copy keeps the memory mapped.
-struct Generation {
-  Generation(std::uint64_t count, Spec its_spec)
+struct Instance {
+  Instance(std::uint64_t count, Spec its_spec)
       : number(count), spec(std::move(its_spec)), mailbox(Mailbox::make_files(spec.geometry), spec.geometry) {}
 
   /// Rules out further calls. `reason` is a literal, and the first one stays.
@@ -41,7 +38,7 @@ struct Generation {
   const Mailbox mailbox;
   const Time began = Clock::now();
   std::atomic<const char*> end_reason{nullptr};
-  /// From the data thread, which has ended the generation and waits for `exited`.
+  /// From the data thread, which has ended the instance and waits for `exited`.
   Event given_up;
   /// From the supervisor: the process is gone, so the rows that it was given may be overwritten.
   Event exited;
@@ -51,7 +48,7 @@ struct Generation {
 };
 
 /// Keeps a child running, from a thread of its own. A crash, a hang, a reload and an idle unload all take one path:
-/// end the generation, wait until the process has exited, and start the next when it is due.
+/// end the instance, wait until the process has exited, and start the next when it is due.
 class Supervisor {
  public:
   /// Waits for the first child's spec. Throws ConfigError.
@@ -67,9 +64,11 @@ class Supervisor {
 
   // Any thread may call the rest.
   [[nodiscard]] std::uint64_t latest_number() const { return latest_number_; }
-  [[nodiscard]] std::shared_ptr<Generation> latest();
+  [[nodiscard]] std::shared_ptr<Instance> latest();
   /// False while a child is loading or has failed. An unloaded one counts as ready, since a HELLO brings it back.
   [[nodiscard]] bool is_ready() { return unloaded_ || latest()->end_reason == nullptr; }
+  /// Why it has stopped restarting the child, which it does when three restarts in a row have failed. Else empty.
+  [[nodiscard]] std::string permanent_failure();
   void reload();
   /// Says that an engine is there or wants to be. It puts off the idle unload, or undoes it.
   void keep_loaded();
@@ -77,20 +76,22 @@ class Supervisor {
  private:
   enum class Ending { fault, reload, idle, stop };
 
-  struct Life {
+  struct Run {
     /// Null if the child never became ready.
-    std::shared_ptr<Generation> generation;
+    std::shared_ptr<Instance> instance;
     Ending ending = Ending::fault;
     /// Of a fault.
     std::string reason;
+    /// Those that the reason concerns.
+    std::vector<std::string> settings;
   };
 
   void run();
   /// From spawning one child until it has exited.
-  Life live(std::uint64_t number);
-  std::shared_ptr<Generation> start(Process& process, std::uint64_t number);
+  Run run_child(std::uint64_t number);
+  std::shared_ptr<Instance> start(Process& process, std::uint64_t number);
   Report await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline);
-  Ending watch(Process& process, Generation& generation);
+  Ending watch(Process& process, Instance& instance);
   void log_errors(Process& process, std::uint64_t number);
   void pause_until(Time resume_at, bool until_wanted);
 
@@ -104,8 +105,10 @@ class Supervisor {
   /// The one of the two that the owner waits on.
   std::promise<void>* awaited_ = &first_loaded_;
 
-  std::mutex latest_mutex_;
-  std::shared_ptr<Generation> latest_;
+  /// For the next two.
+  std::mutex mutex_;
+  std::shared_ptr<Instance> latest_;
+  std::string permanent_failure_;
   std::atomic<std::uint64_t> latest_number_{0};
   std::atomic<Time> wanted_at_{};
   std::atomic<bool> reload_asked_{false};

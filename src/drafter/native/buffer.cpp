@@ -1,12 +1,12 @@
 #include "drafter/native/buffer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::native {
 namespace {
@@ -20,8 +20,9 @@ Buffer::Buffer(std::size_t bytes) {
   const bool huge = bytes >= kHugePageBytes;
   void* memory = nullptr;
   if (posix_memalign(&memory, huge ? kHugePageBytes : kCacheLineBytes, std::max(bytes, kCacheLineBytes)) != 0) {
-    throw ConfigError(
-        fmt::format("cannot allocate {} for the drafter; lower --window, --max-slots or --max-rows", mib_text(bytes)));
+    throw SettingError(
+        {"window", "max_slots", "max_rows"},
+        fmt::format("cannot allocate {} for the drafter; lower window, max_slots or max_rows", mib_text(bytes)));
   }
   memory_.reset(static_cast<std::byte*>(memory));
   // Only advice: small pages work too.

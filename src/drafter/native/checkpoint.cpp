@@ -1,14 +1,15 @@
 #include "drafter/native/checkpoint.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "base/log.hpp"
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::native {
 namespace {
@@ -49,7 +50,7 @@ class Sha256 {
 
  private:
   static void check(bool worked) {
-    if (!worked) throw ConfigError("OpenSSL cannot compute SHA-256 here; give --identity");
+    if (!worked) throw SettingError({"identity"}, "OpenSSL cannot compute SHA-256 here; give the identity");
   }
 
   std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
@@ -64,7 +65,7 @@ class Progress {
     constexpr std::size_t kStepBytes = std::size_t{256} << 20;
     const std::size_t before = std::exchange(done_bytes_, done_bytes_ + bytes);
     if (before / kStepBytes == done_bytes_ / kStepBytes) return;
-    log::info("hashing the checkpoint for its identity: {} % of {} (--identity skips this)",
+    log::info("hashing the checkpoint for its identity: {} % of {} (giving one skips this)",
               100 * done_bytes_ / total_bytes_, mib_text(total_bytes_));
   }
 

@@ -1,6 +1,6 @@
 #include "drafter/native/kernels.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -8,7 +8,7 @@
 #include <limits>
 #include <string>
 
-#include "dspark/error.hpp"
+#include "base/setting_error.hpp"
 
 // Highway includes this file again for each instruction set that is left.
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
@@ -241,9 +241,10 @@ BestLogit best_logit(std::span<const float> logits) {
 }  // namespace
 
 constexpr Kernels kKernels = {
+    // On Arm only the baseline is kept, which is NEON under a name that depends on Highway's release.
     .name = HWY_TARGET == HWY_AVX3   ? "avx512"
             : HWY_TARGET == HWY_AVX2 ? "avx2"
-            : HWY_TARGET == HWY_NEON ? "neon"
+            : HWY_ARCH_ARM           ? "neon"
                                      : "baseline",
     .panel_width = kPanelWidth,
     .multiply_bf16 = multiply_block<Bf16Block>,
@@ -284,7 +285,9 @@ Kernels choose_kernels(std::string_view name) {
     if (name.empty() || name == kernels.name) return kernels;
     names += fmt::format("{}{}", names.empty() ? "" : ", ", kernels.name);
   }
-  throw ConfigError(fmt::format("--isa {} does not run on this CPU; give one of {}, or leave it out", name, names));
+  throw SettingError(
+      {"isa"},
+      fmt::format("the instruction set {} does not run on this CPU; give one of {}, or leave it out", name, names));
 }
 
 }  // namespace dspark::native

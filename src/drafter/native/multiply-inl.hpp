@@ -38,7 +38,7 @@ struct Bf16Block {
   static constexpr std::size_t kScaleBytes = 0;
   static constexpr std::size_t kStepBytes = kDepthStep * kPanelWidth * 2;
   static constexpr std::size_t kPasses = 2;
-  static constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 8 : 4;
+  static constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM ? 8 : 4;
   using Operand = Vector;
 
   static HWY_INLINE Operand weights(const std::byte* step, std::size_t pass, std::size_t column) {
@@ -69,7 +69,7 @@ struct Int8Block {
   static constexpr std::size_t kScaleBytes = kPanelWidth * sizeof(float);
   static constexpr std::size_t kStepBytes = kDepthStep * kPanelWidth;
   /// NEON has two registers to a sum. AVX2 needs one more for the product.
-  static constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 ? 8 : HWY_TARGET == HWY_NEON ? 4 : 3;
+  static constexpr std::size_t kMaxTileRows = HWY_TARGET == HWY_AVX3 ? 8 : HWY_ARCH_ARM ? 4 : 3;
   static_assert(kMaxDepth * 128 * 32768 <= std::numeric_limits<std::int32_t>::max(), "a block's sum must not overflow");
   using Words = hn::RebindToSigned<Floats>;
 

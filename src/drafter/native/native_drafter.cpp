@@ -1,6 +1,6 @@
 #include "drafter/native/native_drafter.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>
@@ -8,10 +8,10 @@
 
 #include "base/clock.hpp"
 #include "base/log.hpp"
+#include "base/setting_error.hpp"
 #include "drafter/native/backbone.hpp"
 #include "drafter/native/checkpoint.hpp"
 #include "drafter/native/heads.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark {
 namespace native {
@@ -23,33 +23,33 @@ constexpr std::chrono::milliseconds kDefaultDeadline{50};
 
 unsigned thread_count(unsigned asked) {
   if (asked > kMaxThreads)
-    throw ConfigError(fmt::format("--threads {} is too many; give at most {}", asked, kMaxThreads));
+    throw SettingError({"threads"}, fmt::format("{} threads are too many; give at most {}", asked, kMaxThreads));
   const unsigned cores = usable_cores();
-  if (asked > cores)
-    log::warn("--threads {} is more than the {} cores to be had, which slows every step", asked, cores);
+  if (asked > cores) log::warn("{} threads are more than the {} cores to be had, which slows every step", asked, cores);
   return asked == 0 ? cores : asked;
 }
 
 /// The checkpoint fixes the model's shape, and the flags choose the rest.
-Spec describe(const Config& config, const SpecFlags& flags) {
+Spec describe(const Config& config, const PartialSpec& given) {
   Spec spec;
   Geometry& geometry = spec.geometry;
   geometry.hidden = static_cast<std::uint32_t>(config.hidden);
   geometry.taps = config.taps;
   geometry.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
   geometry.noise_token = static_cast<std::uint32_t>(config.mask_token);
-  geometry.window = flags.window.value_or(geometry.window);
-  geometry.num_spec = flags.num_spec.value_or(static_cast<std::uint32_t>(config.block_size));
-  geometry.max_slots = flags.max_slots.value_or(geometry.max_slots);
-  geometry.max_rows = flags.max_rows.value_or(geometry.max_slots * geometry.window);
+  geometry.window = given.window.value_or(geometry.window);
+  geometry.num_spec = given.num_spec.value_or(static_cast<std::uint32_t>(config.block_size));
+  geometry.max_slots = given.max_slots.value_or(geometry.max_slots);
+  geometry.max_rows = given.max_rows.value_or(geometry.max_slots * geometry.window);
   if (geometry.num_spec > config.block_size) {
-    throw ConfigError(fmt::format("--num-spec {0} is above the checkpoint's block_size of {1}; give at most {1}",
-                                  geometry.num_spec, config.block_size));
+    throw SettingError({"num_spec"},
+                       fmt::format("num_spec {0} is above the checkpoint's block_size of {1}; give at most {1}",
+                                   geometry.num_spec, config.block_size));
   }
   geometry.validate();
   spec.offers_margins = true;
   spec.offers_sampling = config.vocab_size >= kSupportSize;
-  return flags.reconcile(spec);
+  return protocol::reconcile(given, spec);
 }
 
 RowBuffer rounding_scratch(const Config& config, const Geometry& geometry, WeightFormat format) {
@@ -61,7 +61,7 @@ RowBuffer rounding_scratch(const Config& config, const Geometry& geometry, Weigh
 class NativeDrafter final : public Drafter {
  public:
   NativeDrafter(const NativeOptions& options, Checkpoint& checkpoint)
-      : spec_(describe(checkpoint.config(), options.flags)),
+      : spec_(describe(checkpoint.config(), options.given)),
         format_(options.weights),
         machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
                  rounding_scratch(checkpoint.config(), spec_.geometry, format_)},
@@ -69,7 +69,7 @@ class NativeDrafter final : public Drafter {
         backbone_(checkpoint.config(), spec_.geometry, weights_.backbone, machine_),
         heads_(checkpoint.config(), spec_.geometry, weights_.heads, machine_),
         max_model_len_(spec_.max_model_len) {
-    if (!options.flags.identity) spec_.identity = checkpoint.identity();
+    if (!options.given.identity) spec_.identity = checkpoint.identity();
   }
 
   [[nodiscard]] Spec spec() const override { return spec_; }
@@ -82,8 +82,8 @@ class NativeDrafter final : public Drafter {
     if (warm_step_ > kDefaultDeadline) {
       log::warn(
           "a warmed-up step with every slot in use takes {} ms, and clients give up after {} ms by default: raise "
-          "their deadline, lower --max-slots{} or give it more cores",
-          whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::bf16 ? ", use --weights int8" : "");
+          "their deadline, use fewer slots{} or give it more cores",
+          whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::bf16 ? ", use int8 weights" : "");
     }
   }
 

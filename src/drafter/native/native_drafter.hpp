@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "drafter/spec_flags.hpp"
 #include "dspark/drafter.hpp"
+#include "protocol/spec_fields.hpp"
 
 namespace dspark {
 
@@ -16,7 +16,7 @@ enum class WeightFormat { bf16, int8 };
 
 struct NativeOptions {
   std::filesystem::path directory;
-  SpecFlags flags;
+  PartialSpec given;
   /// The thread that calls `step` counts as one. 0 means the cores that this process may use.
   unsigned threads = 0;
   WeightFormat weights = WeightFormat::bf16;

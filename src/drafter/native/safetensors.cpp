@@ -1,6 +1,7 @@
 #include "drafter/native/safetensors.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

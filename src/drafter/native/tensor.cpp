@@ -1,6 +1,6 @@
 #include "drafter/native/tensor.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

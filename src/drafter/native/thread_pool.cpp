@@ -1,6 +1,6 @@
 #include "drafter/native/thread_pool.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <hwy/cache_control.h>
 #include <sched.h>
 
@@ -9,8 +9,8 @@
 #include <system_error>
 
 #include "base/clock.hpp"
+#include "base/setting_error.hpp"
 #include "base/thread.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark::native {
 namespace {
@@ -62,7 +62,7 @@ ThreadPool::ThreadPool(unsigned threads) {
     }
   } catch (const std::system_error& error) {
     stop();
-    throw ConfigError(fmt::format("cannot start {} threads ({}); lower --threads", threads, error.what()));
+    throw SettingError({"threads"}, fmt::format("cannot start {} threads ({}); use fewer", threads, error.what()));
   }
 }
 

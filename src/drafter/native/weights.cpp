@@ -1,6 +1,6 @@
 #include "drafter/native/weights.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <initializer_list>
 #include <string>

@@ -1,7 +1,7 @@
 // What the parts of `dsparkd._core` share. The module is private: the package's Python code is its only caller.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
@@ -14,6 +14,7 @@
 #include <span>
 
 #include "dspark/error.hpp"
+#include "protocol/spec_json.hpp"
 
 namespace dspark::python {
 
@@ -68,6 +69,10 @@ T whole(nb::handle value, std::string_view name) {
   if (T result{}; nb::try_cast(value, result)) return result;
   throw Error(fmt::format("{} is {}; give a whole number from {} to {}", name, nb::repr(value).c_str(),
                           std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+}
+
+inline Spec spec_of(nb::handle json_text) {
+  return protocol::spec_from_json(nlohmann::json::parse(nb::cast<std::string>(json_text)));
 }
 
 /// A span of time that Python gives in milliseconds.

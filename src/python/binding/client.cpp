@@ -5,7 +5,6 @@
 #include <cstring>
 #include <mutex>
 
-#include "drafter/child/lines.hpp"
 #include "python/binding/binding.hpp"
 
 namespace dspark::python {
@@ -16,7 +15,7 @@ using std::chrono::microseconds;
 ClientOptions client_options(const nb::kwargs& given) {
   const auto time = [&](const char* name) { return from_ms<microseconds>(given[name], name); };
   return {.endpoint = nb::str(given["endpoint"]).c_str(),
-          .spec = child::parse_spec(nb::cast<std::string>(given["spec_json"])),
+          .spec = spec_of(given["spec_json"]),
           .mode = nb::bool_(given["sampled"]) ? Mode::sampled : Mode::greedy,
           .want_margins = static_cast<bool>(nb::bool_(given["want_margins"])),
           .name = nb::str(given["name"]).c_str(),

@@ -1,6 +1,5 @@
 #include "python/binding/python_drafter.hpp"
 
-#include "drafter/child/lines.hpp"
 #include "protocol/draft_table.hpp"
 
 namespace dspark::python {
@@ -72,9 +71,7 @@ std::string traceback_of(nb::handle error) try {
 }
 
 PythonDrafter::PythonDrafter(nb::object hosted)
-    : hosted_(std::move(hosted)),
-      step_(hosted_.attr("step")),
-      spec_(child::parse_spec(nb::cast<std::string>(hosted_.attr("spec_json")))) {
+    : hosted_(std::move(hosted)), step_(hosted_.attr("step")), spec_(spec_of(hosted_.attr("spec_json"))) {
   // Only now is the geometry known to be one whose arrays are of a sane size.
   hosted_.attr("make_results")();
   results_ = {array_named<std::int32_t>(hosted_, "ids"), array_named<float>(hosted_, "confidences"),

@@ -2,24 +2,14 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "base/log.hpp"
 #include "python/binding/python_drafter.hpp"
+#include "server/exit.hpp"
 
 namespace dspark::python {
 namespace {
 
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
-
-/// As `dsparkd serve` has it.
-constexpr int kExitDrafterDead = 3;
-
-/// A hung drafter may hold the GIL, so Python has no say in this.
-[[noreturn]] void exit_for_dead_drafter(const std::string& reason) {
-  log::error("the drafter is beyond use, so the worker ends: {}", reason);
-  log::flush();
-  std::_Exit(kExitDrafterDead);
-}
 
 /// `names` are those of the enumerators, in order.
 template <typename Enum>
@@ -63,7 +53,7 @@ ServerOptions server_options(const nb::kwargs& given) {
   if (const nb::object timeout = given["step_timeout_ms"]; !timeout.is_none()) {
     options.step_timeout = from_ms<milliseconds>(timeout, "step_timeout_ms");
     if (options.step_timeout.count() == 0) throw ConfigError("step_timeout_ms is 0; give None for no watchdog");
-    options.on_drafter_dead = exit_for_dead_drafter;
+    options.on_drafter_dead = server::exit_for_failed_drafter;
   }
   return options;
 }

@@ -68,13 +68,18 @@ class Spec:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Spec:
-        """From the `spec` object of a worker's ready line."""
+        """From the `spec` object of a worker's ready line. Keys that a later release has added are ignored."""
         parsed: dict[str, Any] = {name: bytes.fromhex(fields[name]) for name in ("identity", "markov_identity")}
-        return cls(**{**fields, **parsed, "geometry": Geometry(**fields["geometry"])})
+        geometry = Geometry(**_known(Geometry, fields["geometry"]))
+        return cls(**{**_known(cls, fields), **parsed, "geometry": geometry})
 
     def to_json(self) -> dict[str, Any]:
         identities = {"identity": self.identity.hex(), "markov_identity": self.markov_identity.hex()}
         return {**dataclasses.asdict(self), **identities}
+
+
+def _known(kind: type[Geometry | Spec], fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields}
 
 
 def _whole(name: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:

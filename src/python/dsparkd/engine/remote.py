@@ -55,7 +55,7 @@ class RemoteDrafter(ExitStack):
                 self._client.append(self._slot, anchor_pos - kept + start, rows[start:kept][:window])
 
     def propose(self, anchor_token: int, limit: int) -> Proposal:
-        """At most `limit` drafts to follow the anchor; none while the worker is away."""
+        """At most `limit` drafts to follow the anchor; none while the worker cannot be reached."""
         if limit == 0 or self._anchor_pos > self._client.spec.max_model_len:
             return NO_PROPOSAL
         sample = self._seed is not None

@@ -42,7 +42,7 @@ class TorchDrafter(Drafter):
         if self._warm_step_ms > CLIENT_DEADLINE_MS:
             log.warning(
                 "a warmed-up step with every slot in use takes %.0f ms on %s, and clients give up after %d ms by "
-                "default: raise their deadline, lower --max-slots or use a faster --device",
+                "default: raise their deadline, use fewer slots or use a faster device",
                 self._warm_step_ms,
                 self._runner.device,
                 CLIENT_DEADLINE_MS,

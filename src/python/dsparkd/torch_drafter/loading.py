@@ -45,7 +45,7 @@ def load(
     runner = _runner(device)
     dtype = dtype or ("bfloat16" if isinstance(runner, CudaRunner) else "float32")
     if dtype not in DTYPES:
-        raise ConfigError(f"--dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
+        raise ConfigError(f"dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
     checkpoint = Checkpoint(source)
     spec = _spec(checkpoint, window, num_spec, max_slots, max_rows, identity)
     return TorchDrafter(checkpoint.load(runner.device, DTYPES[dtype]), spec, runner)
@@ -57,7 +57,7 @@ def _runner(name: str) -> Runner:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     gpu = "cuda:0" if name == "cuda" else name
     if gpu not in gpus:
-        raise ConfigError(f"--device {name} is not available; PyTorch can use {', '.join(['cpu', *gpus])}")
+        raise ConfigError(f"device {name} is not available; PyTorch can use {', '.join(['cpu', *gpus])}")
     return CudaRunner(torch.device(gpu))
 
 
@@ -70,13 +70,11 @@ def _spec(
     identity: bytes | None,
 ) -> Spec:
     config = checkpoint.config
-    window = _count("--window", window, DEFAULT_WINDOW)
-    num_spec = _count("--num-spec", num_spec, config.block_size)
-    max_slots = _count("--max-slots", max_slots, DEFAULT_SLOTS)
+    window = _count("window", window, DEFAULT_WINDOW)
+    num_spec = _count("num_spec", num_spec, config.block_size)
+    max_slots = _count("max_slots", max_slots, DEFAULT_SLOTS)
     if num_spec > config.block_size:
-        raise ConfigError(
-            f"--num-spec {num_spec} is above the checkpoint's block_size; use {config.block_size} or less"
-        )
+        raise ConfigError(f"num_spec {num_spec} is above the checkpoint's block_size; use {config.block_size} or less")
     geometry = Geometry(
         hidden=config.hidden_size,
         taps=config.target_layer_ids,
@@ -85,7 +83,7 @@ def _spec(
         vocab_size=config.vocab_size,
         noise_token=config.mask_token_id,
         max_slots=max_slots,
-        max_rows=_count("--max-rows", max_rows, max_slots * window),
+        max_rows=_count("max_rows", max_rows, max_slots * window),
     )
     return Spec(
         geometry=geometry,
@@ -98,7 +96,7 @@ def _spec(
     )
 
 
-def _count(flag: str, value: int | None, default: int) -> int:
+def _count(name: str, value: int | None, default: int) -> int:
     if value is not None and value < 1:
-        raise ConfigError(f"{flag} must be at least 1, not {value}")
+        raise ConfigError(f"{name} must be at least 1, not {value}")
     return default if value is None else value

@@ -69,7 +69,7 @@ class CudaRunner(Runner):
         if status != 0:
             raise ConfigError(
                 f"CUDA could not register the {arena.nbytes >> 20} MiB of receive buffers (cudaError {status}); "
-                "lower --max-rows, or raise the limit on locked memory (ulimit -l)"
+                "lower max_rows, or raise the limit on locked memory (ulimit -l)"
             )
         weakref.finalize(self, _unregister, arena).atexit = False
 

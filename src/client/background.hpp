@@ -1,0 +1,30 @@
+#pragma once
+
+#include "client/connector.hpp"
+
+namespace dspark::client {
+
+/// Does what the engine's thread must not wait for: connecting, and the sending of a submitted round.
+class Background {
+ public:
+  Background() = default;
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+  virtual ~Background() = default;
+
+  /// Takes back a session whose link has been killed, and gets a new link. `why` is a literal.
+  virtual void reconnect(Session session, std::string_view why) = 0;
+  /// As `reconnect`, but for good: the worker has answered with a fatal status, or (OK) the client is closing.
+  virtual void give_up(Session session, FrameStatus status) = 0;
+  /// Has a link if one is ready.
+  virtual Session take_session() = 0;
+  [[nodiscard]] virtual bool gave_up() const = 0;
+
+  /// Sends the call that has been begun on the link.
+  virtual void send(transport::Link& link, Time deadline) = 0;
+  /// True if that had not started, and now will not.
+  virtual bool withdraw_send() = 0;
+  [[nodiscard]] virtual bool is_sending() const = 0;
+};
+
+}  // namespace dspark::client

@@ -1,0 +1,30 @@
+// A spec as JSON: in the worker's ready line, in the child protocol, and between C++ and Python.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <utility>
+
+#include "dspark/spec.hpp"
+
+namespace dspark::protocol {
+
+/// The Python package of the first release refuses keys that it does not know, so this object never gains one. A new
+/// field travels beside it.
+nlohmann::json spec_to_json(const Spec& spec);
+
+/// Ignores keys that it does not know. Throws ConfigError if the geometry is not valid, and std::runtime_error or
+/// nlohmann::json::exception if a field is missing or of the wrong type.
+Spec spec_from_json(const nlohmann::json& object);
+
+/// The library's own conversion would wrap or round a number that does not fit.
+template <typename T>
+T whole_from_json(const nlohmann::json& value) {
+  const bool fits = value.is_number_unsigned()
+                        ? std::in_range<T>(value.get<std::uint64_t>())
+                        : value.is_number_integer() && std::in_range<T>(value.get<std::int64_t>());
+  if (!fits) throw std::runtime_error("a number is not a whole one in range");
+  return value.get<T>();
+}
+
+}  // namespace dspark::protocol

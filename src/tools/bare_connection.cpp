@@ -1,0 +1,60 @@
+#include "tools/bare_connection.hpp"
+
+#include <fmt/format.h>
+
+#include "client/connector.hpp"
+#include "protocol/step.hpp"
+
+namespace dspark::tools {
+
+BareConnection::BareConnection(const Target& target)
+    : geometry_(target.spec.geometry),
+      timeout_(target.timeout),
+      rows_(Mapping::anonymous(geometry_.window * geometry_.row_bytes())),
+      dialer_(target.endpoint, client::link_shape(geometry_, rows_.bytes())) {}
+
+std::string BareConnection::connect() {
+  transport::Dialed dialed = dialer_.dial(timeout_);
+  link_ = std::move(dialed.link);
+  return std::move(dialed.description);
+}
+
+Duration BareConnection::ping() {
+  const protocol::Header request{.op = protocol::Op::ping, .seq = ++last_seq_};
+  const Time sent = Clock::now();
+  const Bytes reply = link_->call({static_cast<std::uint16_t>(request.op), request.seq, bytes_of(request), {}},
+                                  {sent + timeout_}, sent + ClientOptions{}.spin);
+  const Duration taken = Clock::now() - sent;
+  const auto header = client::reply_header(reply, request);
+  if (!header) throw std::runtime_error("the reply to PING is not dspark-v1");
+  if (header->status != FrameStatus::ok) {
+    throw std::runtime_error(fmt::format("PING was answered {}", to_string(header->status)));
+  }
+  return taken;
+}
+
+void BareConnection::cut_off_request(double share) {
+  const Bytes rows = rows_.bytes();
+  protocol::Step step{.head = {.entry_count = 1,
+                               .row_count = geometry_.window,
+                               .row_bytes = static_cast<std::uint32_t>(geometry_.row_bytes())}};
+  step.entries[0] = {.flags = protocol::kNewGeneration, .row_count = geometry_.window, .anchor_pos = geometry_.window};
+  std::array<std::byte, protocol::kMaxStepPrefixBytes> prefix{};
+  const std::size_t table_bytes =
+      protocol::write_step_prefix(step, MutableBytes(prefix).subspan(sizeof(protocol::Header)));
+  // RDMA may deliver all of it before the kill. No session has the id 0, so it changes nothing even then.
+  const protocol::Header request{.op = protocol::Op::step,
+                                 .seq = ++last_seq_,
+                                 .body_bytes = static_cast<std::uint32_t>(table_bytes + rows.size())};
+  store(prefix, 0, request);
+  const transport::Call call{static_cast<std::uint16_t>(request.op),
+                             request.seq,
+                             Bytes(prefix).first(sizeof request + table_bytes),
+                             {&rows, 1}};
+  const auto bytes = static_cast<std::size_t>(share * static_cast<double>(call.message_bytes()));
+  if (!link_->begin(call)) link_->send_some(std::max<std::size_t>(bytes, 1));
+  link_->kill();
+  link_.reset();
+}
+
+}  // namespace dspark::tools

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "base/counter.hpp"
+#include "base/ticker.hpp"
+#include "dspark/drafter.hpp"
+#include "worker/restartable.hpp"
+
+namespace dspark::worker {
+
+/// Decides whether the drafter is ready, must be restarted, or has failed permanently.
+///
+/// The data thread reports what happens with plain stores, and the verdicts read only those. So a data thread that is
+/// stuck in the drafter holds up neither the watchdog nor a health probe.
+class DrafterHealth {
+ public:
+  struct Options {
+    Duration step_timeout = std::chrono::seconds{10};
+    /// Called once, on the watchdog's thread. Without it there is no watchdog.
+    std::function<void(const std::string& reason)> on_permanent_failure;
+    /// The owner's own view of whether the drafter is ready.
+    std::function<bool()> is_ready;
+  };
+  enum class StepResult { some_entry_served, every_entry_failed, threw };
+
+  /// The drafter must outlive it.
+  DrafterHealth(Drafter& drafter, Options options);
+
+  // For the data thread.
+  void call_began(Time now) { busy_since_.store(now, std::memory_order_relaxed); }
+  void call_ended() { busy_since_.store({}, std::memory_order_relaxed); }
+  void session_begun();
+  void session_refused(Time now) { session_refused_at_.store(now, std::memory_order_relaxed); }
+  void step_ended(StepResult result);
+  void reported_unhealthy() { failure_ = "the drafter says that it is unhealthy"; }
+  void restarted() { throws_in_a_row_ = 0; }
+
+  // For any thread. Both are empty if all is well.
+  /// Why only a new process can help.
+  [[nodiscard]] std::string permanent_failure() const;
+  /// Why an engine cannot expect drafts now.
+  [[nodiscard]] std::string unreadiness(bool engine_connected) const;
+
+ private:
+  Options options_;
+  /// Null for a drafter in this process.
+  Restartable* restartable_;
+  std::uint32_t throws_in_a_row_ = 0;
+  /// Steps in a row that served no entry.
+  Counter failed_steps_;
+  /// These two are the clock's epoch while there is no such event.
+  std::atomic<Time> busy_since_{Time{}};
+  std::atomic<Time> session_refused_at_{Time{}};
+  std::atomic<const char*> failure_{nullptr};
+  std::optional<Ticker> watchdog_;
+};
+
+}  // namespace dspark::worker

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "transport/client/link_factory.hpp"
+#include "transport/medium.hpp"
+
+namespace dspark::transport {
+
+struct Dialed {
+  std::unique_ptr<Link> link;
+  /// The endpoint in use, and why better ones were passed over.
+  std::string description;
+};
+
+/// Makes links to one worker. It must outlive them.
+class Dialer {
+ public:
+  /// Throws ConfigError for a bad endpoint.
+  Dialer(std::string_view endpoint, const LinkShape& shape);
+
+  /// Throws std::runtime_error with the cause.
+  Dialed dial(Duration timeout, int cancel_fd = -1);
+
+  [[nodiscard]] const LinkShape& shape() const { return shape_; }
+
+ private:
+  struct Route {
+    SchemeInfo scheme;
+    std::shared_ptr<LinkFactory> factory;
+  };
+
+  Endpoint endpoint_;
+  LinkShape shape_;
+  /// In the order in which they are tried.
+  std::vector<Route> routes_;
+};
+
+}  // namespace dspark::transport

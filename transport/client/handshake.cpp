@@ -1,0 +1,56 @@
+#include "transport/client/handshake.hpp"
+
+#include "base/text.hpp"
+
+namespace dspark::transport {
+namespace {
+
+/// 0 or an errno.
+int try_connect(int fd, const Endpoint& endpoint, const SocketAddress& address, const Deadline& deadline) {
+  tune_socket(fd);
+  if (endpoint.bind && ::bind(fd, endpoint.bind->get(), endpoint.bind->size()) != 0) return errno;
+  if (::connect(fd, address.get(), address.size()) != 0 && errno != EINPROGRESS) return errno;
+  if (!deadline.wait_for({fd, POLLOUT, 0})) return ETIMEDOUT;
+  int error = 0;
+  socklen_t size = sizeof error;
+  ::getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &size);
+  // Retrying a closed local port can make a socket connect to itself, and take the port from the restarting worker.
+  return error == 0 && SocketAddress::local_of(fd).text() == address.text() ? ECONNREFUSED : error;
+}
+
+}  // namespace
+
+Socket connect_socket(const Endpoint& endpoint, const Deadline& deadline) {
+  int error = 0;
+  const std::vector<SocketAddress> addresses = endpoint.worker.resolve();
+  auto left = std::ssize(addresses);
+  for (const SocketAddress& address : addresses) {
+    // An address that drops packets must leave time for those after it.
+    const Time now = Clock::now();
+    const Deadline share{now + (deadline.at - now) / left--, deadline.cancel_fd};
+    Fd fd(::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    error = fd ? try_connect(fd.get(), endpoint, address, share) : errno;
+    if (error == 0) return Socket(std::move(fd));
+  }
+  throw std::runtime_error(errno_text(error) + (error == ECONNREFUSED ? " (is the worker running there?)" : ""));
+}
+
+ofl::Hello shake_hands(const Socket& socket, const ofl::Handshake& hello, const Deadline& deadline) {
+  if (!socket.send_whole(bytes_of(hello))) throw std::runtime_error("the worker closed the connection");
+  ofl::Handshake ack;
+  for (MutableBytes missing = std::as_writable_bytes(std::span(&ack, 1)); !missing.empty();) {
+    if (!deadline.wait_for({socket.fd(), POLLIN, 0})) throw std::runtime_error("the ofl hello got no answer in time");
+    const auto bytes = socket.receive_some(missing);
+    if (!bytes) throw std::runtime_error("the worker closed the connection at the ofl hello (see its log)");
+    missing = missing.subspan(*bytes);
+  }
+  if (!ack.header.is(ofl::Kind::hello_ack)) throw std::runtime_error("the peer does not speak ofl");
+  if (ack.hello.status != 0) throw std::runtime_error("refused: " + printable(unpadded(ack.hello.text)));
+  const MessageLimits asked = hello.hello.limits;
+  if (ack.hello.limits.request_bytes < asked.request_bytes || ack.hello.limits.reply_bytes < asked.reply_bytes) {
+    throw std::runtime_error("the worker granted less than was asked; lower max_req or max_resp");
+  }
+  return ack.hello;
+}
+
+}  // namespace dspark::transport

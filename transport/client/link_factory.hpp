@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/client/link.hpp"
+#include "transport/wire/endpoint.hpp"
+
+namespace dspark::transport {
+
+/// The client's end of one medium, for one worker. It keeps what outlasts a link, such as registered memory.
+class LinkFactory {
+ public:
+  LinkFactory() = default;
+  LinkFactory(const LinkFactory&) = delete;
+  LinkFactory& operator=(const LinkFactory&) = delete;
+  virtual ~LinkFactory() = default;
+
+  /// `scheme` is one of the medium's. Throws std::runtime_error with the cause.
+  virtual std::unique_ptr<Link> dial(Scheme scheme, const Deadline& deadline) = 0;
+};
+
+}  // namespace dspark::transport

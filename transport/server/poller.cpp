@@ -1,0 +1,172 @@
+#include "transport/server/poller.hpp"
+
+#include <algorithm>
+
+#include "transport/medium.hpp"
+
+namespace dspark::transport {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kFrameLimit = 10s;
+
+MutableBytes reply_space(const Connection& connection) { return connection.seat().reply.subspan(Seat::kMessageOffset); }
+
+}  // namespace
+
+Poller::Poller(Handover& handover, const Acceptors& acceptors, Duration spin)
+    : handover_(&handover), acceptors_(&acceptors), spin_(spin) {
+  seated_.reserve(handover.seats);
+  sleep_fds_.reserve(handover.seats + 1);
+}
+
+std::optional<Request> Poller::receive() {
+  for (bool armed = false;;) {
+    if (woken_.load(std::memory_order_relaxed) && woken_.exchange(false)) return {};
+    now_ = Clock::now();
+    begin_pass();
+    make_room();
+    if (retire_ended()) return {};
+    const bool joined = take_newcomers();
+
+    Incoming incoming;
+    const Activity activity = poll_all(incoming);
+    if (joined || activity != Activity::none) {
+      armed = false;
+      if (activity != Activity::ended) spin_until_ = now_ + spin_;
+    } else if (now_ >= spin_until_ || seated_.empty()) {
+      // Arm, go round once more for what came just before, and only then sleep.
+      armed ? sleep() : prepare_to_sleep();
+      armed = !armed;
+    }
+    if (activity != Activity::request) continue;
+
+    received_at_ = now_;
+    const Seated& each = seated_[current_];
+    const MutableBytes reply = reply_space(*each.connection);
+    if (!incoming.is_echo) return Request{each.id, each.connection->scheme(), incoming.message, reply};
+    const Bytes echo = incoming.message.first(std::min(incoming.message.size(), reply.size()));
+    copy_bytes(echo, reply);
+    send(echo.size());
+  }
+}
+
+void Poller::send(std::size_t reply_bytes) {
+  const Time now = Clock::now();
+  seated_[current_].connection->send(reply_bytes, now - received_at_);
+  spin_until_ = now + spin_;
+}
+
+void Poller::close(ConnectionId id) {
+  for (const Seated& each : seated_) {
+    if (each.id == id) each.connection->end("the worker dropped it");
+  }
+}
+
+void Poller::on_hello(ConnectionId id) {
+  if (id != closed_by_next_hello_ && hello_closes_previous(id)) close(closed_by_next_hello_);
+}
+
+void Poller::protect(ConnectionId id) {
+  protected_ = id;
+  if (hello_closes_previous(id)) closed_by_next_hello_ = id;
+}
+
+bool Poller::hello_closes_previous(ConnectionId id) const {
+  return std::any_of(seated_.begin(), seated_.end(), [=](const Seated& each) {
+    return each.id == id && scheme_info(each.connection->scheme()).hello_closes_previous;
+  });
+}
+
+bool Poller::is_open(ConnectionId id) const {
+  return std::any_of(seated_.begin(), seated_.end(),
+                     [=](const Seated& each) { return each.id == id && !each.connection->ended(); });
+}
+
+void Poller::wake() {
+  woken_ = true;
+  handover_->wake_data.signal();
+}
+
+void Poller::shut_down() {
+  take_newcomers();
+  for (const Seated& each : seated_) each.connection->end("the worker is stopping");
+  while (!seated_.empty()) {
+    begin_pass();
+    retire_ended();
+  }
+}
+
+void Poller::begin_pass() {
+  for (const auto& acceptor : *acceptors_) acceptor->begin_pass();
+}
+
+void Poller::make_room() {
+  // With a seat on its way back already, nobody else need leave.
+  if (seated_.size() < handover_->seats || !handover_->room_wanted) return;
+  if (std::any_of(seated_.begin(), seated_.end(), [](const Seated& each) { return each.connection->ended(); })) return;
+  seated_[seated_.front().id == protected_ ? 1 : 0].connection->end(
+      "it was the oldest, and a newcomer needed its seat");
+}
+
+bool Poller::take_newcomers() {
+  const std::size_t before = seated_.size();
+  while (auto connection = handover_->admitted.pop()) seated_.push_back({++last_id_, std::move(*connection)});
+  return seated_.size() > before;
+}
+
+bool Poller::retire_ended() {
+  for (auto each = seated_.begin(); each != seated_.end(); ++each) {
+    if (!each->connection->ended() || !each->connection->wind_down()) continue;
+    std::ignore = handover_->retired.push(each->connection);
+    seated_.erase(each);
+    handover_->wake_control.signal();
+    return true;
+  }
+  return false;
+}
+
+Activity Poller::poll_all(Incoming& incoming) {
+  Activity all = Activity::none;
+  // Starting after the last one served keeps a busy connection from starving the others.
+  for (std::size_t step = 1; step <= seated_.size(); ++step) {
+    const std::size_t index = (current_ + step) % seated_.size();
+    const Activity activity = poll(seated_[index], incoming);
+    if (activity == Activity::request) {
+      current_ = index;
+      return activity;
+    }
+    all = std::max(all, activity);
+  }
+  return all;
+}
+
+Activity Poller::poll(Seated& each, Incoming& incoming) {
+  Connection& connection = *each.connection;
+  if (connection.ended() || connection.hung_up()) return connection.end("the peer closed it");
+  const Activity activity = connection.poll(incoming);
+  if (activity == Activity::request || !connection.mid_frame()) {
+    each.frame_deadline = kNever;
+  } else if (each.frame_deadline == kNever) {
+    each.frame_deadline = now_ + kFrameLimit;
+  } else if (now_ >= each.frame_deadline) {
+    return connection.end("a frame took more than 10 s");
+  }
+  return activity;
+}
+
+void Poller::prepare_to_sleep() {
+  handover_->wake_data.clear();
+  sleep_fds_.clear();
+  sleep_fds_.push_back({handover_->wake_data.fd(), POLLIN, 0});
+  for (const Seated& each : seated_) sleep_fds_.push_back(each.connection->prepare_to_sleep());
+}
+
+void Poller::sleep() {
+  Time deadline = kNever;
+  for (const Seated& each : seated_) deadline = std::min(deadline, each.frame_deadline);
+  poll_until(sleep_fds_, deadline);
+}
+
+}  // namespace dspark::transport

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <vector>
+
+#include "transport/server/acceptor.hpp"
+#include "transport/server/handover.hpp"
+
+namespace dspark::transport {
+
+/// The data thread's side of the network: polls the admitted connections in turn, and sleeps when all have been quiet
+/// for a while. It neither allocates nor frees; ended connections go back to the control thread.
+class Poller {
+ public:
+  Poller(Handover& handover, const Acceptors& acceptors, Duration spin);
+
+  std::optional<Request> receive();
+  void send(std::size_t reply_bytes);
+  void close(ConnectionId id);
+  void on_hello(ConnectionId id);
+  void protect(ConnectionId id);
+  [[nodiscard]] bool is_open(ConnectionId id) const;
+  /// The one call that any thread may make.
+  void wake();
+  void shut_down();
+
+ private:
+  struct Seated {
+    ConnectionId id = 0;
+    std::unique_ptr<Connection> connection;
+    Time frame_deadline = kNever;
+  };
+
+  [[nodiscard]] bool hello_closes_previous(ConnectionId id) const;
+  void begin_pass();
+  void make_room();
+  bool take_newcomers();
+  bool retire_ended();
+  Activity poll_all(Incoming& incoming);
+  Activity poll(Seated& each, Incoming& incoming);
+  void prepare_to_sleep();
+  void sleep();
+
+  Handover* handover_;
+  const Acceptors* acceptors_;
+  Duration spin_;
+  /// Oldest first.
+  std::vector<Seated> seated_;
+  std::vector<pollfd> sleep_fds_;
+  /// The one that gave the last request.
+  std::size_t current_ = 0;
+  ConnectionId last_id_ = 0;
+  ConnectionId protected_ = 0;
+  /// The last to hold the session among the connections that a HELLO on their scheme closes.
+  ConnectionId closed_by_next_hello_ = 0;
+  Time now_;
+  Time received_at_;
+  Time spin_until_;
+  std::atomic<bool> woken_{false};
+};
+
+}  // namespace dspark::transport

@@ -1,0 +1,12 @@
+target_sources(dspark_transport PRIVATE framer.cpp medium.cpp tcp_connection.cpp tcp_link.cpp)
+
+if(DSPARK_URING)
+  pkg_check_modules(uring IMPORTED_TARGET GLOBAL liburing>=2.3)
+endif()
+if(DSPARK_URING AND uring_FOUND)
+  target_sources(dspark_transport PRIVATE uring.cpp)
+  target_link_libraries(dspark_transport PUBLIC PkgConfig::uring)
+else()
+  message(NOTICE "Building without io_uring, which needs liburing 2.3 or later. TCP runs on plain sockets.")
+  target_sources(dspark_transport PRIVATE without_uring.cpp)
+endif()

@@ -1,0 +1,63 @@
+#include "transport/wire/endpoint.hpp"
+
+#include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "dspark/error.hpp"
+#include "transport/medium.hpp"
+
+namespace dspark::transport {
+namespace {
+
+Scheme parse_scheme(std::string_view name) {
+  std::string known;
+  for (const SchemeInfo& scheme : schemes()) {
+    if (name == scheme.name) return scheme.id;
+    known += fmt::format("{}{}://", known.empty() ? "" : ", ", scheme.name);
+  }
+  throw ConfigError(fmt::format("'{}://' is no scheme; use {} or a bare HOST:PORT", printable(name), known));
+}
+
+void apply_option(std::string_view option, Endpoint& endpoint) {
+  const auto [key, value] = split_once(option, '=');
+  const auto number = parse_number<std::uint32_t>(value);
+  if (key == "bind" && !value.empty()) {
+    endpoint.bind = HostPort{std::string(value), 0}.resolve().front();
+  } else if (key == "dev" && !value.empty()) {
+    endpoint.device = value;
+  } else if (key == "gid" && number) {
+    endpoint.gid_index = number;
+  } else if (key == "tclass" && number && *number <= UINT8_MAX) {
+    endpoint.traffic_class = static_cast<std::uint8_t>(*number);
+  } else if (key == "max_req" && number) {
+    endpoint.max_request_bytes = number;
+  } else if (key == "max_resp" && number) {
+    endpoint.max_reply_bytes = number;
+  } else {
+    throw ConfigError(
+        fmt::format("'{}' is no endpoint option; there are bind=IP, dev=NAME, gid=INDEX, tclass=0..255, max_req=BYTES "
+                    "and max_resp=BYTES",
+                    printable(option)));
+  }
+}
+
+}  // namespace
+
+Endpoint Endpoint::parse(std::string_view text) {
+  Endpoint endpoint;
+  if (const std::size_t at = text.find("://"); at != std::string_view::npos) {
+    endpoint.scheme = parse_scheme(text.substr(0, at));
+    text.remove_prefix(at + 3);
+  }
+  auto [address, options] = split_once(text, '?');
+  if (address.ends_with('/')) address.remove_suffix(1);
+  endpoint.worker = HostPort::parse(address);
+  while (!options.empty()) {
+    const auto [option, rest] = split_once(options, '&');
+    apply_option(option, endpoint);
+    options = rest;
+  }
+  return endpoint;
+}
+
+}  // namespace dspark::transport

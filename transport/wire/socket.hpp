@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+
+#include "base/bytes.hpp"
+#include "base/fd.hpp"
+#include "transport/wire/address.hpp"
+
+namespace dspark::transport {
+
+/// A TCP socket that ends with its owner, even if a forked process holds a copy of the descriptor.
+class Socket {
+ public:
+  Socket() = default;
+  explicit Socket(Fd fd) : fd_(std::move(fd)) {}
+  Socket(Socket&&) noexcept = default;
+  Socket& operator=(Socket other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Socket() { shut_down(); }
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+  /// Any thread may call it. Operations in progress end, and nothing more is sent.
+  void shut_down() const;
+
+  /// Neither waits. They give the bytes moved, which may be 0, or nothing if the connection has ended.
+  [[nodiscard]] std::optional<std::size_t> receive_some(MutableBytes into) const;
+  [[nodiscard]] std::optional<std::size_t> send_some(Bytes bytes) const;
+
+  /// For the few bytes of a handshake, which an empty socket buffer always has room for.
+  [[nodiscard]] bool send_whole(Bytes bytes) const { return send_some(bytes) == bytes.size(); }
+
+ private:
+  Fd fd_;
+};
+
+/// Turns the result of a non-blocking send or receive into bytes moved, or nothing on an error.
+std::optional<std::size_t> bytes_moved(ssize_t result);
+
+/// Sets the options that every connection of ours has, at either end.
+void tune_socket(int fd);
+
+/// A non-blocking listener, or nothing with errno set.
+std::optional<Socket> listen_on(const SocketAddress& address);
+
+}  // namespace dspark::transport
