@@ -6,6 +6,7 @@ option(DSPARK_URING "Build TCP on io_uring too, if liburing is recent enough" ON
 option(DSPARK_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(DSPARK_TESTS "Build the tests and the benchmarks" OFF)
 option(DSPARK_FUZZ "Link the fuzz targets with libFuzzer, which needs clang" OFF)
+option(DSPARK_HEADER_ONLY_LOGGING "Compile spdlog and fmt in, and link to neither" OFF)
 option(DSPARK_WERROR "Make warnings errors" OFF)
 set(DSPARK_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 

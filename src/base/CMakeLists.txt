@@ -1,5 +1,11 @@
+find_package(fmt 8 CONFIG REQUIRED)
 find_package(spdlog 1.9 CONFIG REQUIRED)
 
 dspark_library(dspark_base
   SOURCES fd.cpp log.cpp memory.cpp text.cpp
-  LINKS spdlog::spdlog Threads::Threads)
+  LINKS Threads::Threads)
+if(DSPARK_HEADER_ONLY_LOGGING)
+  target_link_libraries(dspark_base PUBLIC fmt::fmt-header-only spdlog::spdlog_header_only)
+else()
+  target_link_libraries(dspark_base PUBLIC fmt::fmt spdlog::spdlog)
+endif()

@@ -45,6 +45,13 @@ def expected_ids(begin, end, rows=ROWS):
     return wire.hash_drafts(window, 3, end, SMALL.num_spec, SMALL.vocab_size)[0]
 
 
+def test_a_spec_from_a_later_release_is_read_without_the_keys_that_are_new():
+    spec = dsparkd.Spec(dsparkd.Geometry(hidden=8), max_model_len=99)
+    fields = spec.to_json()
+    later = {**fields, "added": {"x": 1}, "geometry": {**fields["geometry"], "added": [2]}}
+    assert dsparkd.Spec.from_json(later) == spec
+
+
 def test_a_request_from_prefill_to_release(client):
     client.append(0, 0, ROWS[:12])
     (stored,) = client.draft([Ask(0)])

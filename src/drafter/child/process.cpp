@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 #include <spawn.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -20,6 +19,8 @@ namespace dspark::child {
 namespace {
 
 constexpr const char* kGone = "it has gone";
+/// The same on x86-64 and Arm. Older kernel headers have no name for it.
+constexpr long kSysPidfdOpen = 434;
 constexpr Duration kSlowExit = std::chrono::seconds{10};
 
 class SpawnSettings {
@@ -70,7 +71,7 @@ Process::Process(const std::vector<std::string>& command) {
   const Fd theirs(ends[1]);
   pid_ = SpawnSettings(theirs.get()).spawn(command);
   // Where this fails, as before Linux 5.3, the socket's closing still tells.
-  exited_ = Fd(static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0)));
+  exited_ = Fd(static_cast<int>(::syscall(kSysPidfdOpen, pid_, 0)));
 }
 
 Process::~Process() {
