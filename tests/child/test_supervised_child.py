@@ -72,11 +72,11 @@ def test_a_reset_reaches_the_child():
     ("fault", "logged"),
     [
         ("crash", "it has gone .*signal 9"),
-        ("hang", "longer than --step-timeout-ms"),
+        ("hang", "longer than the step timeout"),
         ("hang up", "it has gone"),
         ("babble", "broke the child protocol"),
         ("ramble", "over 64 KiB"),
-        ("flood", "longer than --step-timeout-ms"),
+        ("flood", "longer than the step timeout"),
         ("answer for an older child", "does not fit the call"),
         ("invent an outcome", "does not fit the call"),
         ("give up", "the GPU fell off the bus"),
@@ -117,7 +117,7 @@ def test_twenty_failed_steps_restart_the_child_and_log_ten_lines(mood):
         mood("fail the step")
         for _ in range(20):
             session.step([FIRST_ROW])
-        worker.wait_for_log("restarting the drafter: it failed 20 steps in a row")
+        worker.wait_for_log("restarting the drafter: the drafter failed 20 steps in a row")
         assert 10 <= worker.log.count("not this time") < 20
 
 
@@ -167,9 +167,9 @@ def test_a_child_that_has_drafted_clears_the_count_and_restarts_leak_nothing():
         ("exit while loading", [], "moody_child.py` ended with status 7"),
         ("attach early", [], "out of turn"),
         ("offer nothing", [], "neither greedy nor sampled"),
-        ("change geometry", ["--window", 8], "--window 8 contradicts the drafter"),
-        ("load slowly", ["--load-timeout-s", 0.2], "longer than --load-timeout-s"),
-        ("", ["--vocab-size", 500], "its spec cannot be served: --noise-token"),
+        ("change geometry", ["--window", 8], "window 8 contradicts the drafter"),
+        ("load slowly", ["--load-timeout-s", 0.2], "load timeout (see --load-timeout-s)"),
+        ("", ["--vocab-size", 500], "its spec cannot be served: noise_token"),
         ("", ["--idle-unload", 0.5], "give at least 1"),
     ],
 )

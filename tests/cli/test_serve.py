@@ -48,7 +48,7 @@ def refusal(*flags):
     [
         ("--max-rows 127", "at least 128"),
         ("--max-slots 33", "from 1 to 32"),
-        ("--max-rows 100000", "lower --max-rows"),
+        ("--max-rows 100000", "lower max_rows (see --max-rows)"),
         ("--vocab-size 1000", "--noise-token"),
         ("--max-model-len 0", "--max-model-len"),
         ("--max-connections 1", "give 2 to"),

@@ -78,9 +78,9 @@ def test_a_tool_says_why_it_is_refused(worker, name):
         ("bench", ["--shapes", "5x1"], 1, "does not fit 4 slots"),
         ("bench", ["--shapes", "1x1", "--max-model-len", 8], 1, "at least 9"),
         ("hammer", ["--skip", "nap"], 2, "prefix, burst"),
-        ("hammer", ["--skip", "prefix,burst,cut,oversubscribe,idle,rollback"], 1, "nothing to run"),
+        ("hammer", ["--skip", "prefix,burst,cut,oversubscribe,idle,rollback"], 1, "skip fewer (see --skip)"),
         ("hammer", ["--rounds", 0], 2, "from 1 to"),
-        ("hammer", ["--max-model-len", 7], 1, "at least --window"),
+        ("hammer", ["--max-model-len", 7], 1, "at least the window"),
     ],
 )
 def test_bad_flags_name_the_fix(worker, name, flags, status, complaint):

@@ -30,7 +30,7 @@ def test_without_io_uring_sockets_serve_unless_it_was_demanded(error):
     prefix = [BUILD / "without_io_uring", str(error)]
     with Worker(prefix=prefix) as worker, Engine.on(worker) as engine:
         engine.decode(20)
-    with pytest.raises(AssertionError, match=r"did not start.*io_uring_setup.*--tcp-io sockets"):
+    with pytest.raises(AssertionError, match=r"did not start.*io_uring_setup.*use sockets.*--tcp-io"):
         Worker("--tcp-io", "uring", prefix=prefix)
 
 

@@ -118,7 +118,7 @@ def test_what_is_no_request_gets_no_page(port, request_bytes):
 def test_a_port_in_use_is_named(port):
     result = run("serve", "--listen", "127.0.0.1:0", "--metrics", f"127.0.0.1:{port}")
     assert result.returncode == 1
-    assert f"--metrics on 127.0.0.1:{port}: Address already in use" in result.stderr
+    assert f"metrics on 127.0.0.1:{port}: Address already in use" in result.stderr
 
 
 def test_a_clients_name_stays_text(worker, port):

@@ -49,7 +49,7 @@ def moody(folder, step_timeout_ms=1000 * PATIENCE_S):
 def test_a_hang_is_reported_while_it_lasts_and_the_status_file_goes_on(tmp_path):
     with moody(tmp_path, step_timeout_ms=1000) as worker:
         worker.engine.link.sock.sendall(framed("tcp", worker.engine.step_message([wire.Entry(0, 1, 0, 1, 1, HANG)])))
-        worker.assert_dead_of("hung for longer than --step-timeout-ms 1000")
+        worker.assert_dead_of("hung for longer than the step timeout of 1000 ms")
         eventually(lambda: json.loads(worker.status_file.read_text())["steps"] == 1)
 
 
@@ -128,4 +128,4 @@ def test_the_program_ends_with_status_3():
             for _ in range(2000):
                 engine.step(rollbacks)
         assert worker.wait() == 3
-        assert "hung for longer than --step-timeout-ms 2" in worker.log
+        assert "hung for longer than the step timeout of 2 ms" in worker.log

@@ -48,10 +48,10 @@ def test_another_spelling_of_a_checkpoint_gives_the_same_drafts(name, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"num_spec": 8}, "--num-spec 8 is above the checkpoint's block_size"),
-        ({"window": 0}, "--window"),
-        ({"dtype": "float16"}, "--dtype float16"),
-        ({"device": "cuda:99"}, "--device cuda:99"),
+        ({"num_spec": 8}, "num_spec 8 is above the checkpoint's block_size"),
+        ({"window": 0}, "window"),
+        ({"dtype": "float16"}, "dtype float16"),
+        ({"device": "cuda:99"}, "device cuda:99"),
         ({"source": "/no/such/folder"}, "neither a checkpoint folder nor a Hugging Face id"),
     ],
 )

@@ -50,7 +50,7 @@ def test_flags_override_the_defaults():
 
 
 def test_a_flag_that_contradicts_the_checkpoint_is_refused():
-    assert "--hidden 64 contradicts" in refusal(Fixture("vanilla").folder, "--hidden=64")
+    assert "hidden 64 contradicts" in refusal(Fixture("vanilla").folder, "--hidden=64")
 
 
 def test_a_broken_checkpoint_is_refused(tmp_path):

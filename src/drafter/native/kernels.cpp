@@ -10,8 +10,8 @@
 
 #include "base/setting_error.hpp"
 
-// Highway includes this file again for each instruction set that is left.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+// Highway includes this file again for each instruction set that is left. Its lower bits are the newer sets.
+#define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "drafter/native/kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -267,11 +267,18 @@ namespace dspark::native {
 
 std::vector<Kernels> runnable_kernels() {
   std::vector<Kernels> runnable;
-  const auto offer = [&](std::int64_t target, const Kernels* compiled) {
-    if (compiled != nullptr && (hwy::SupportedTargets() & target) != 0) runnable.push_back(*compiled);
+#if HWY_ARCH_X86
+  // Highway's own detection is all that its shared library would be needed for, and a wheel cannot carry that.
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd");
+  const auto offer = [&](bool supported, const Kernels* compiled) {
+    if (supported && compiled != nullptr) runnable.push_back(*compiled);
   };
-  offer(HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
-  offer(HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
+  offer(has_avx512, HWY_CHOOSE_AVX3(kKernels));
+  offer(has_avx2, HWY_CHOOSE_AVX2(kKernels));
+#endif
   // The compiler's own target needs no asking: plain C++ on x86-64, NEON on aarch64.
   if (runnable.empty() || runnable.back().name != HWY_NAMESPACE::kKernels.name) {
     runnable.push_back(HWY_NAMESPACE::kKernels);

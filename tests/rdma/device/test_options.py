@@ -46,7 +46,7 @@ def test_what_was_asked_for_and_cannot_be_had_is_refused_with_the_table(host, fl
 
 def test_allow_holds_for_rdma():
     with start_worker("--allow", "127.0.0.1") as worker:
-        assert "no --allow network has it" in run_tool("probe", worker.endpoint("rdma")).stderr
+        assert "it is in no allowed network" in run_tool("probe", worker.endpoint("rdma")).stderr
         assert run_tool("probe", worker.endpoint("o1rdma")).returncode == 1
 
 
