@@ -57,7 +57,7 @@ def test_the_oldest_tools_build_without_io_uring_and_say_so():
         "PKG_CONFIG_LIBDIR": f"{tools}/lib/pkgconfig",
         "CC": "x86_64-conda-linux-gnu-gcc",
         "CXX": "x86_64-conda-linux-gnu-g++",
-        "LDFLAGS": f"-Wl,-rpath,{tools}/lib",
+        "LDFLAGS": f"-Wl,--as-needed,-rpath,{tools}/lib",
     }
     log = build_and_draft(tools.parent / "build", cmake=tools / "bin" / "cmake", env=environment)
     assert "Building without io_uring" in log
