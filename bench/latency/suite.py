@@ -20,7 +20,7 @@ BENCH = Path(__file__).resolve().parents[1]
 CADENCE_MS = 42
 SILENCE_MS = 3000
 TURNS = 10
-PARTS = ["core", "tcp", "client", "rdma"]
+PARTS = ["core", "tcp", "client", "sizes", "rdma"]
 
 Run = Callable[[list[Contender], Shape], list[list[float]]]
 
@@ -132,6 +132,8 @@ def main() -> None:
     if "client" in parts:
         with Servers() as servers:
             measure_client(servers, options.repeats)
+    if "sizes" in parts:
+        section("Real sizes", output_of(sys.executable, BENCH / "sizes" / "run.py"))
     if "rdma" in parts:
         section("RDMA", output_of(sys.executable, BENCH / "rdma" / "run.py"))
 

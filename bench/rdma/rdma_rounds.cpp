@@ -137,7 +137,7 @@ class Contenders {
   Mapping rows_ = Mapping::anonymous(spec_.geometry.max_rows * spec_.geometry.row_bytes());
   std::list<transport::Dialer> dialers_;
   std::map<std::string, std::unique_ptr<transport::Link>> links_;
-  std::array<std::byte, protocol::kMaxStepPrefixBytes> prefix_{};
+  std::array<std::byte, protocol::max_step_prefix_bytes(kMaxSlots)> prefix_{};
   std::uint64_t seq_ = 0;
 };
 

@@ -55,7 +55,7 @@ class Steps {
   Spec spec_{.max_model_len = ~0U};
   std::unique_ptr<Drafter> drafter_ = make_null_drafter(spec_);
   worker::Counters counters_;
-  worker::StateMachine machine_{drafter_->spec(), "bench", counters_};
+  worker::StateMachine machine_{{drafter_->spec()}, "bench", counters_};
   std::vector<std::byte> request_ = std::vector<std::byte>(1 << 20);
   std::vector<std::byte> reply_ = std::vector<std::byte>(1 << 16);
   protocol::Step step_;
@@ -126,7 +126,8 @@ void client_round(benchmark::State& state, bool writes) {
     slots.check(asks, Mode::greedy);
     pending.open(asks);
     const transport::Call call =
-        pending.make_step(kSession, static_cast<std::uint64_t>(position), spec.geometry.max_rows);
+        pending.make_step(kSession, static_cast<std::uint64_t>(position),
+                          {spec.geometry.max_rows, client::Pacer().budget(std::chrono::seconds{1})});
     reply.head = {load<protocol::StepHead>(call.prefix, sizeof(protocol::Header)).step_id,
                   static_cast<std::uint16_t>(slot_count), static_cast<std::uint16_t>(spec.geometry.num_spec)};
     if (!pending.settle(Bytes(reply_body).first(protocol::write_step_reply(reply, reply_body))).any_drafted) {

@@ -23,12 +23,15 @@ struct ClientOptions {
   /// Shown in the worker's log.
   std::string name = "dsparkd-client";
   std::chrono::microseconds deadline{50'000};
-  /// For rounds that prefill or resync. If it is shorter than `deadline`, that one counts.
+  /// For rounds that prefill or resync, which are cut to fit it. If it is shorter than `deadline`, that one counts.
   std::chrono::microseconds bulk_deadline{500'000};
   /// For one attempt to connect, and again for its HELLO.
   std::chrono::microseconds connect_timeout{1'000'000};
   /// How long `draft` and `wait` poll before they sleep.
   std::chrono::microseconds spin{1'000};
+  /// If set, the client asks the worker for its spec, and `spec` above is not read. The fields given here must still
+  /// suit the worker: the limits may be lower, and the rest must be equal.
+  std::optional<PartialSpec> ask_for_spec;
 };
 
 /// One request's part of a round. The anchor's position is the end of the rows appended.
@@ -52,7 +55,7 @@ enum class Outcome {
   disconnected,
   timeout,
   breaker_open,
-  /// It did not fit the worker's row limit, and goes first next round.
+  /// The worker does not have all of the slot's rows yet. Ask again, and the client sends more of them.
   deferred,
   worker_error,
   bad_reply,
@@ -85,6 +88,14 @@ struct Round {
   std::uint32_t worker_us = 0;
 };
 
+/// Rows for one slot, to be copied.
+struct RowRun {
+  std::uint32_t slot = 0;
+  std::int64_t first_pos = 0;
+  /// Whole rows, perhaps none. Of more than a window, the last window is kept.
+  std::span<const std::byte> rows;
+};
+
 struct Resumption {
   /// The slot is decoding again, and needs no rows before its next ask.
   bool anchored = false;
@@ -114,13 +125,17 @@ class DSPARK_EXPORT Client {
   /// Returns as soon as it is connected or disabled. Rounds need not wait for this.
   ClientStatus wait_ready(std::chrono::microseconds timeout);
   ClientStatus status() { return wait_ready({}); }
+  /// With `ask_for_spec`, it is null until the worker has told it; slots and rounds throw UsageError meanwhile.
+  [[nodiscard]] const Spec* spec();
   void set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline);
 
   /// Gives a free slot to a new request, which starts in prefill. Its first ask with an anchor starts it decoding.
   void admit(std::uint32_t slot);
-  /// Gives the pinned memory to write the rows of `row_count` positions into, at most a window, before the next round.
+  /// Gives the memory to write the rows of `row_count` positions into, at most a window, before the next round.
   /// They replace any from `first_pos` on. Only prefill may leave a gap. Not for a slot whose round is in flight.
   std::span<std::byte> append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count);
+  /// The same for many slots, each at most once. If one run is refused, none is appended.
+  void append_batch(std::span<const RowRun> runs);
   /// For a request that comes back, after preemption or a restore, with its anchor at `anchor_pos`.
   Resumption resume(std::uint32_t slot, std::int64_t anchor_pos);
   /// For a request that has completed or been cancelled.

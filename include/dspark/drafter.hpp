@@ -82,6 +82,7 @@ class DSPARK_EXPORT Drafter {
   virtual void prepare(const Arena& /*arena*/) {}
   /// Called after each accepted HELLO.
   virtual void begin_session(std::uint32_t /*max_model_len*/, Mode /*mode*/) {}
+  /// The slot is free or starts again, so its memory can go.
   virtual void reset(std::uint32_t /*slot*/) {}
   /// Stores the new rows and drafts. Throwing fails every entry.
   virtual void step(const Batch& batch) = 0;
@@ -94,6 +95,8 @@ class DSPARK_EXPORT Drafter {
   /// For a drafter that can restart; asked before each HELLO and STEP. 0 while it is restarting, which makes the worker
   /// answer INTERNAL. A new value means that it has forgotten every slot and the session.
   [[nodiscard]] virtual std::uint64_t incarnation() { return 1; }
+  /// Whether a session may have a smaller window than the spec. Its ranges are then shorter, and nothing else changes.
+  [[nodiscard]] virtual bool accepts_smaller_window() const { return false; }
 };
 
 /// Drafts from a digest of the whole window, so that one wrong byte changes the tokens. For tests.

@@ -13,8 +13,10 @@
 
 namespace dspark {
 
-/// A RESET names slots by the bits of a u32.
+/// The most slots of a session without extensions, whose RESET names them by the bits of a u32.
 inline constexpr std::uint32_t kMaxSlots = 32;
+/// The most slots of a worker, and of a session between our own client and worker.
+inline constexpr std::uint32_t kMaxExtendedSlots = 256;
 /// How many tokens the distribution of a sampled draft covers.
 inline constexpr std::uint32_t kSupportSize = 32;
 
@@ -30,7 +32,7 @@ struct Geometry {
   std::uint32_t vocab_size = 129280;
   std::uint32_t noise_token = 128799;
   std::uint32_t max_slots = 4;
-  /// Rows in one step, over all its requests.
+  /// Rows in one step, over all its requests. A longer window is sent in several steps.
   std::uint32_t max_rows = 512;
 
   /// A row is one bf16 vector per tap.

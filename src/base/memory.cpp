@@ -37,15 +37,6 @@ void require_fits_machine(std::size_t bytes) {
                                 mib_text(bytes), mib_text(machine_bytes)));
 }
 
-/// Takes the page faults now, after asking for huge pages, so that no round takes them.
-void touch(MutableBytes memory) {
-  ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
-  if (::madvise(memory.data(), memory.size(), kMadvisePopulateWrite) == 0) return;
-  for (std::size_t at = 0; at < memory.size(); at += page_bytes()) {
-    std::ignore = *static_cast<volatile std::byte*>(&memory[at]);
-  }
-}
-
 void* reserve_from_huge_page_boundary(std::size_t bytes) {
   const std::size_t whole_pages_bytes = round_up(bytes, page_bytes());
   auto* const start = static_cast<std::byte*>(
@@ -74,6 +65,14 @@ Fd huge_page_file(std::size_t bytes) {
 
 std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 
+void commit(MutableBytes memory) {
+  ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
+  if (::madvise(memory.data(), memory.size(), kMadvisePopulateWrite) == 0) return;
+  for (std::size_t at = 0; at < memory.size(); at += page_bytes()) {
+    std::ignore = *static_cast<volatile std::byte*>(&memory[at]);
+  }
+}
+
 void Mapping::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes); }
 
 Mapping::Mapping(void* start, std::size_t bytes) : start_(static_cast<std::byte*>(start), Unmap{bytes}) {}
@@ -82,15 +81,19 @@ Mapping Mapping::of_file(int fd, std::size_t bytes) {
   Mapping mapping(reserve_from_huge_page_boundary(bytes), bytes);
   map_or_throw(mapping.bytes().data(), bytes, kReadWrite, MAP_SHARED | MAP_FIXED, fd);
   collapse_into_huge_pages(mapping.bytes());
-  touch(mapping.bytes());
+  commit(mapping.bytes());
   return mapping;
 }
 
 Mapping Mapping::anonymous(std::size_t bytes) {
   require_fits_machine(bytes);
   Mapping mapping(map_or_throw(nullptr, bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1), bytes);
-  touch(mapping.bytes());
+  commit(mapping.bytes());
   return mapping;
+}
+
+Mapping Mapping::uncommitted(std::size_t bytes) {
+  return {map_or_throw(nullptr, bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1), bytes};
 }
 
 Mapping Mapping::mirrored_rings(std::size_t count, std::size_t ring_bytes) {
@@ -101,12 +104,10 @@ Mapping Mapping::mirrored_rings(std::size_t count, std::size_t ring_bytes) {
     map_or_throw(&mapping.bytes()[view * ring_bytes], ring_bytes, kReadWrite, MAP_SHARED | MAP_FIXED, file.get(),
                  view / 2 * ring_bytes);
   }
-  touch(mapping.bytes());
   return mapping;
 }
 
 Fd make_memory_file(const char* name, std::size_t bytes) {
-  require_fits_machine(bytes);
   Fd file = checked_fd(::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create");
   if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw ConfigError(fmt::format("cannot make a buffer of {}: {}; raise `ulimit -f`", mib_text(bytes), errno_text()));
@@ -116,6 +117,7 @@ Fd make_memory_file(const char* name, std::size_t bytes) {
 }
 
 Arena make_arena(std::size_t bytes) {
+  require_fits_machine(bytes);
   Fd file = huge_page_file(round_up(bytes, kHugePageBytes));
   return adopt_arena(file ? std::move(file) : make_memory_file("dspark-arena", round_up(bytes, page_bytes())));
 }

@@ -21,8 +21,10 @@ class Mapping {
   static Mapping of_file(int fd, std::size_t bytes);
   /// Zeros that only this process sees.
   static Mapping anonymous(std::size_t bytes);
+  /// The same, but a page takes memory only once it is written. It may be larger than the machine.
+  static Mapping uncommitted(std::size_t bytes);
   /// `count` rings of `ring_bytes` (whole pages) each. Every ring is followed by a second view of itself, so that a
-  /// stretch across its end is contiguous.
+  /// stretch across its end is contiguous. They are uncommitted too.
   static Mapping mirrored_rings(std::size_t count, std::size_t ring_bytes);
 
   [[nodiscard]] MutableBytes bytes() const { return {start_.get(), start_.get_deleter().bytes}; }
@@ -36,6 +38,9 @@ class Mapping {
 
   std::unique_ptr<std::byte, Unmap> start_{nullptr, Unmap{0}};
 };
+
+/// Takes the page faults now, after asking for huge pages, so that no round takes them.
+void commit(MutableBytes memory);
 
 /// A file in memory, of a size that nobody can change.
 Fd make_memory_file(const char* name, std::size_t bytes);

@@ -40,7 +40,7 @@ void add_fault(std::string_view text, Faults& faults) {
   } else if (kind == "entry") {
     const auto [name, slot] = split_once(value, '@');
     faults.entry = {times, parse_status(name, EntryStatus::internal)};
-    if (name.size() < value.size()) faults.entry.slot = number_between(slot, 0U, kMaxSlots - 1);
+    if (name.size() < value.size()) faults.entry.slot = number_between(slot, 0U, kMaxExtendedSlots - 1);
   } else if (fault == "drop") {
     faults.drop = times;
   } else {

@@ -15,14 +15,17 @@ void parse_field(const std::string& text, std::vector<std::int32_t>& taps) {
 
 }  // namespace
 
-void declare_spec(Flags& flags, PartialSpec& given, const Spec& defaults) {
+void declare_spec(Flags& flags, PartialSpec& given, const std::optional<Spec>& defaults) {
   protocol::for_each_field([&]<typename Owner, typename T>(const protocol::Field<Owner, T>& field) {
     constexpr bool kIsIdentity = std::is_same_v<T, Identity>;
     flags.add({flag_for(field.name),
                kIsIdentity             ? "HEX"
                : std::is_integral_v<T> ? "N"
                                        : "N,N,...",
-               fmt::format("{} [{}]", field.meaning, kIsIdentity ? "zeros" : protocol::to_text(field.in(defaults))),
+               fmt::format("{} [{}]", field.meaning,
+                           !defaults     ? "the worker's"
+                           : kIsIdentity ? "zeros"
+                                         : protocol::to_text(field.in(*defaults))),
                [&target = given.*field.given](const std::string& text) { parse_field(text, target.emplace()); }});
   });
 }

@@ -5,7 +5,8 @@
 
 namespace dspark::cli {
 
-/// The geometry and identity flags, which a worker and the tools that talk to it share.
-void declare_spec(Flags& flags, PartialSpec& given, const Spec& defaults = {});
+/// The geometry and identity flags, which a worker and the tools that talk to it share. Without defaults, the
+/// help says that the values are the worker's.
+void declare_spec(Flags& flags, PartialSpec& given, const std::optional<Spec>& defaults = Spec{});
 
 }  // namespace dspark::cli

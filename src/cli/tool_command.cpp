@@ -6,12 +6,6 @@
 #include "tools/reports.hpp"
 
 namespace dspark::cli {
-namespace {
-
-/// A worker refuses a session that asks for more positions than it has, so the tools ask for few.
-constexpr std::uint32_t kModestModelLen = 4096;
-
-}  // namespace
 
 void ToolCommand::declare(Flags& flags) {
   flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://]HOST:PORT").required = true;
@@ -19,7 +13,7 @@ void ToolCommand::declare(Flags& flags) {
   flags.toggle("--sampled", sampled_, "Use a sampled session");
   flags.duration<std::chrono::milliseconds>("--timeout-ms", target_.timeout, "How long to wait for the worker", 1);
   flags.toggle("--json", json_, "Print one JSON object");
-  declare_spec(flags, spec_, {.max_model_len = kModestModelLen});
+  declare_spec(flags, target_.given, std::nullopt);
 }
 
 void ToolCommand::on_failure(std::string_view message) {
@@ -29,8 +23,6 @@ void ToolCommand::on_failure(std::string_view message) {
 tools::Target ToolCommand::target() const {
   tools::Target target = target_;
   target.mode = sampled_ ? Mode::sampled : Mode::greedy;
-  target.spec = protocol::overlay(spec_, {.max_model_len = std::max(kModestModelLen, 2 * spec_.window.value_or(0))});
-  target.spec.geometry.validate();
   return target;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cli/command.hpp"
-#include "protocol/spec_fields.hpp"
 #include "tools/target.hpp"
 
 namespace dspark::cli {
@@ -15,13 +14,11 @@ class ToolCommand : public Command {
  protected:
   virtual void declare_own(Flags& flags) = 0;
 
-  /// Throws ConfigError for a bad geometry.
   [[nodiscard]] tools::Target target() const;
   [[nodiscard]] bool wants_json() const { return json_; }
 
  private:
   tools::Target target_;
-  PartialSpec spec_;
   bool sampled_ = false;
   bool json_ = false;
 };

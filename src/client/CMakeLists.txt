@@ -1,3 +1,8 @@
 dspark_library(dspark_client
-  SOURCES client.cpp connector.cpp driver.cpp pending_round.cpp slots.cpp background_thread.cpp
+  SOURCES
+    client.cpp driver.cpp
+    # Slots and rounds
+    pacer.cpp pending_round.cpp row_shares.cpp slots.cpp
+    # Getting and keeping a worker
+    background_thread.cpp connector.cpp messages.cpp offer_fetcher.cpp recovery.cpp
   LINKS dspark_protocol dspark_transport)

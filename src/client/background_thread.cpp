@@ -4,8 +4,8 @@
 
 namespace dspark::client {
 
-BackgroundThread::BackgroundThread(const ClientOptions& options, Bytes window_memory)
-    : dialer_(options.endpoint, link_shape(options.spec.geometry, window_memory)),
+BackgroundThread::BackgroundThread(const ClientOptions& options, Bytes resident_rows)
+    : dialer_(options.endpoint, link_shape(options.spec.geometry, resident_rows)),
       connector_(
           options, [this, timeout = options.connect_timeout] { return dialer_.dial(timeout, cancel_.fd()); },
           std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
@@ -100,8 +100,8 @@ void BackgroundThread::run(const std::stop_token& stop) {
 void BackgroundThread::connect(Session lost, std::string_view why) {
   if (!why.empty()) log_("reconnecting: {}", why);
   connector_.take_over(std::move(lost));
-  for (bool first = true;; first = false) {
-    const Time began = Clock::now();
+  for (bool first = true; !cancel_.wait_until(last_attempt_at_ + connector_.pause()); first = false) {
+    last_attempt_at_ = Clock::now();
     Connector::Attempt attempt = connector_.attempt(cancel_.fd());
     if (is_readable(cancel_.fd())) return;
     const bool connected = attempt.session.link != nullptr;
@@ -116,7 +116,7 @@ void BackgroundThread::connect(Session lost, std::string_view why) {
       gave_up_ = attempt.fatal;
     }
     changed_.notify_all();
-    if (connected || attempt.fatal || cancel_.wait_until(began + attempt.pause)) return;
+    if (connected || attempt.fatal) return;
   }
 }
 

@@ -15,7 +15,7 @@ namespace dspark::client {
 class BackgroundThread final : public Background {
  public:
   /// Starts connecting. Throws ConfigError for a bad endpoint.
-  BackgroundThread(const ClientOptions& options, Bytes window_memory);
+  BackgroundThread(const ClientOptions& options, Bytes resident_rows);
   ~BackgroundThread() override;
   BackgroundThread(const BackgroundThread&) = delete;
   BackgroundThread& operator=(const BackgroundThread&) = delete;
@@ -44,6 +44,7 @@ class BackgroundThread final : public Background {
   Event cancel_;
   transport::Dialer dialer_;
   Connector connector_;
+  Time last_attempt_at_;
 
   std::atomic<SendState> send_state_{SendState::idle};
   transport::Link* send_link_ = nullptr;

@@ -2,7 +2,9 @@
 
 #include "client/background_thread.hpp"
 #include "client/driver.hpp"
+#include "client/offer_fetcher.hpp"
 #include "dspark/error.hpp"
+#include "protocol/spec_fields.hpp"
 
 namespace dspark {
 namespace {
@@ -23,11 +25,12 @@ void require_deadlines(microseconds deadline, microseconds bulk_deadline) {
 
 /// Before anything connects, since a HELLO takes the session from whoever has it.
 const ClientOptions& validated(const ClientOptions& options) {
-  options.spec.geometry.validate();
+  if (!options.ask_for_spec) options.spec.geometry.validate();
   require_deadlines(options.deadline, options.bulk_deadline);
   require_time("connect_timeout", options.connect_timeout, microseconds{1});
   require_time("spin", options.spin, {});
-  if (options.spec.max_model_len == 0) throw ConfigError("max_model_len is 0; give the engine's position limit");
+  if ((options.ask_for_spec ? options.ask_for_spec->max_model_len : options.spec.max_model_len) == 0U)
+    throw ConfigError("max_model_len is 0; give the engine's position limit");
   if (options.mode == Mode::sampled && options.want_margins) {
     throw ConfigError("a sampled session has no margins; turn want_margins off");
   }
@@ -44,15 +47,58 @@ std::string_view to_string(Outcome outcome) {
 }
 
 struct Client::Parts {
-  explicit Parts(const ClientOptions& options)
-      : slots(options.spec, 1), background(options, slots.memory()), driver(options, slots, background) {
-    // Best effort: RDMA pins the rings itself, and TCP works without.
-    lock_in_memory(slots.memory());
+  /// All that needs the spec.
+  struct Running {
+    explicit Running(const ClientOptions& options)
+        : slots(options.spec, 1), background(options, slots.resident_memory()), driver(options, slots, background) {
+      // Best effort: RDMA pins the rings itself, and TCP works without.
+      lock_in_memory(slots.resident_memory());
+    }
+
+    client::Slots slots;
+    client::BackgroundThread background;
+    client::Driver driver;
+  };
+
+  explicit Parts(const ClientOptions& given) : options(given) {
+    if (options.ask_for_spec) {
+      fetcher.emplace(options.endpoint, options.connect_timeout);
+    } else {
+      started.emplace(options);
+    }
   }
 
-  client::Slots slots;
-  client::BackgroundThread background;
-  client::Driver driver;
+  /// Starts the rounds if the worker tells its spec by the deadline. Null if they have not started.
+  Running* await_spec(Time deadline) {
+    if (fetcher) take_offer(fetcher->wait_until(deadline));
+    return started ? &*started : nullptr;
+  }
+
+  void take_offer(const client::OfferFetcher::Result& result) {
+    no_spec_because = result.detail;
+    if (result.answered) fetcher.reset();
+    if (!result.offer) return;
+    options.spec = protocol::overlay(options.ask_for_spec.value_or(PartialSpec{}), result.offer->spec);
+    no_spec_because = protocol::describe_mismatch(*result.offer, options.spec, options.mode);
+    if (!no_spec_because.empty()) return;
+    try {
+      options.spec.geometry.validate();
+      started.emplace(options);
+    } catch (const ConfigError& error) {
+      no_spec_because = error.what();
+    }
+  }
+
+  Running& rounds() {
+    if (Running* const ready = await_spec({})) return *ready;
+    throw UsageError(fmt::format("the client has no spec ({}); wait until it is ready", no_spec_because));
+  }
+
+  ClientOptions options;
+  /// While the spec is being asked for. If it ends and nothing has started, the client is disabled.
+  std::optional<client::OfferFetcher> fetcher;
+  std::string no_spec_because;
+  std::optional<Running> started;
 };
 
 Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(validated(options))) {}
@@ -60,42 +106,53 @@ Client::~Client() = default;
 
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
-  bool connected = parts_->driver.refresh_link();
-  while (!connected && !parts_->background.gave_up() && Clock::now() < deadline) {
-    parts_->background.wait_for_session(deadline);
-    connected = parts_->driver.refresh_link();
+  Parts::Running* const rounds = parts_->await_spec(deadline);
+  if (rounds == nullptr) return {false, !parts_->fetcher, parts_->no_spec_because, {}};
+  bool connected = rounds->driver.refresh_link();
+  while (!connected && !rounds->background.gave_up() && Clock::now() < deadline) {
+    rounds->background.wait_for_session(deadline);
+    connected = rounds->driver.refresh_link();
   }
-  return {connected, parts_->background.gave_up(), parts_->background.detail(), parts_->driver.last_failure()};
+  return {connected, rounds->background.gave_up(), rounds->background.detail(), rounds->driver.last_failure()};
 }
+
+const Spec* Client::spec() { return parts_->await_spec({}) != nullptr ? &parts_->options.spec : nullptr; }
 
 void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {
   require_deadlines(deadline, bulk_deadline);
-  parts_->driver.set_deadlines(deadline, bulk_deadline);
+  parts_->options.deadline = deadline;
+  parts_->options.bulk_deadline = bulk_deadline;
+  if (parts_->started) parts_->started->driver.set_deadlines(deadline, bulk_deadline);
 }
 
-void Client::admit(std::uint32_t slot) { parts_->slots.admit(slot); }
+void Client::admit(std::uint32_t slot) { parts_->rounds().slots.admit(slot); }
 
 std::span<std::byte> Client::append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count) {
-  return parts_->slots.append(slot, first_pos, row_count);
+  return parts_->rounds().slots.append(slot, first_pos, row_count);
 }
+
+void Client::append_batch(std::span<const RowRun> runs) { parts_->rounds().slots.append_batch(runs); }
 
 Resumption Client::resume(std::uint32_t slot, std::int64_t anchor_pos) {
-  return parts_->slots.resume(slot, anchor_pos);
+  return parts_->rounds().slots.resume(slot, anchor_pos);
 }
 
-void Client::release(std::uint32_t slot) { parts_->slots.release(slot); }
+void Client::release(std::uint32_t slot) { parts_->rounds().slots.release(slot); }
 
 const Round& Client::draft(std::span<const Ask> asks) {
-  parts_->driver.begin(asks, Clock::now(), false);
+  parts_->rounds().driver.begin(asks, Clock::now(), false);
   return wait();
 }
 
-void Client::submit(std::span<const Ask> asks) { parts_->driver.begin(asks, Clock::now(), true); }
+void Client::submit(std::span<const Ask> asks) { parts_->rounds().driver.begin(asks, Clock::now(), true); }
 
-const Round* Client::poll() { return parts_->driver.poll(Clock::now()); }
+const Round* Client::poll() { return parts_->rounds().driver.poll(Clock::now()); }
 
-const Round& Client::wait() { return parts_->driver.wait(); }
+const Round& Client::wait() { return parts_->rounds().driver.wait(); }
 
-std::optional<std::string> Client::worker_stats() { return parts_->driver.fetch_stats(); }
+std::optional<std::string> Client::worker_stats() {
+  Parts::Running* const rounds = parts_->await_spec({});
+  return rounds != nullptr ? rounds->driver.fetch_stats() : std::nullopt;
+}
 
 }  // namespace dspark

@@ -2,33 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "protocol/hello.hpp"
+#include "client/recovery.hpp"
 #include "protocol/step.hpp"
 
 namespace dspark::client {
-namespace {
-
-using namespace std::chrono_literals;
-
-constexpr Duration kFirstBackoff = 50ms;
-constexpr Duration kLastBackoff = 2s;
-
-}  // namespace
-
-transport::LinkShape link_shape(const Geometry& geometry, Bytes window_memory) {
-  return {protocol::kServiceName,
-          {protocol::request_limit_bytes(geometry), protocol::reply_limit_bytes(geometry)},
-          protocol::kMaxStepPrefixBytes,
-          window_memory,
-          geometry.max_slots};
-}
-
-std::optional<protocol::Header> reply_header(Bytes reply, const protocol::Header& request) {
-  const auto header = protocol::parse_header(reply, reply.size());
-  const bool answers =
-      header && header->op == request.op && header->seq == request.seq && header->session == request.session;
-  return answers ? header : std::nullopt;
-}
 
 Connector::Connector(const ClientOptions& options, Dial dial, std::uint64_t seed)
     : options_(options), dial_(std::move(dial)), random_(seed) {}
@@ -36,7 +13,13 @@ Connector::Connector(const ClientOptions& options, Dial dial, std::uint64_t seed
 void Connector::take_over(Session session) {
   session_ = std::move(session);
   session_.link.reset();
-  backoff_ = {};
+  session_.worker_was_unreachable = false;
+}
+
+Duration Connector::pause() {
+  // The jitter only shortens, so the longest pause stays a bound.
+  const Duration::rep longest = Recovery::backoff(session_.failed_connections).count();
+  return Duration{std::uniform_int_distribution(longest * 3 / 4, longest)(random_)};
 }
 
 Connector::Attempt Connector::attempt(int cancel_fd) {
@@ -51,9 +34,7 @@ Connector::Attempt Connector::attempt(int cancel_fd) {
   } catch (const std::exception& error) {
     attempt.detail = attempt.detail.empty() ? error.what() : fmt::format("{}: {}", attempt.detail, error.what());
     session_.worker_was_unreachable = true;
-    backoff_ = std::clamp(2 * backoff_, kFirstBackoff, kLastBackoff);
-    // The jitter only shortens, so the longest pause stays a bound.
-    attempt.pause = Duration{std::uniform_int_distribution(backoff_.count() * 3 / 4, backoff_.count())(random_)};
+    ++session_.failed_connections;
   }
   return attempt;
 }
@@ -65,11 +46,12 @@ void Connector::greet(transport::Link& link, int cancel_fd, Attempt& attempt) {
   };
   const Geometry& geometry = options_.spec.geometry;
   const std::size_t request_bytes = link.limits().request_bytes;
-  if (request_bytes < protocol::kMaxStepPrefixBytes + geometry.window * geometry.row_bytes()) {
-    give_up("max_req is too small for one window; raise it or leave it out");
-  }
+  const std::size_t prefix_bytes = protocol::max_step_prefix_bytes(geometry.max_slots);
+  if (request_bytes < prefix_bytes + geometry.row_bytes())
+    give_up("max_req is too small for one row; raise it or leave it out");
 
-  std::vector<std::byte> message = protocol::make_hello(options_.spec, options_.mode, options_.name);
+  std::vector<std::byte> message =
+      protocol::make_hello(options_.spec, options_.mode, options_.name, protocol::kAllExtensions);
   const protocol::Header request{.op = protocol::Op::hello,
                                  .seq = ++session_.last_seq,
                                  .session = session_.id,
@@ -80,20 +62,43 @@ void Connector::greet(transport::Link& link, int cancel_fd, Attempt& attempt) {
 
   const auto header = reply_header(reply, request);
   if (!header) throw std::runtime_error("the reply to HELLO is not dspark-v1");
-  const bool described = header->body_bytes == sizeof(protocol::HelloReply);
-  const auto worker = described ? load<protocol::HelloReply>(reply, sizeof request) : protocol::HelloReply{};
-  const std::string mismatch = described ? protocol::describe_mismatch(worker, options_.spec, options_.mode) : "";
+  const Bytes body = reply.subspan(sizeof request);
+  const bool described = body.size() >= sizeof(protocol::HelloReply);
+  const auto worker = described ? load<protocol::HelloReply>(body) : protocol::HelloReply{};
   if (is_fatal(header->status)) {
+    const std::string cause = described ? explain_refusal(link, worker, cancel_fd) : "";
     give_up(fmt::format("HELLO was refused with {}: {}", to_string(header->status),
-                        mismatch.empty() ? "the worker's log names the field" : mismatch));
+                        cause.empty() ? "the worker's log names the field" : cause));
   }
   if (header->status == FrameStatus::stale_seq) session_.id = 0;
   if (header->status != FrameStatus::ok || !described) {
     throw std::runtime_error(fmt::format("HELLO was answered {}", to_string(header->status)));
   }
-  if (!mismatch.empty()) give_up(mismatch);
+  if (const std::string mismatch = protocol::describe_mismatch(worker, options_.spec, options_.mode);
+      !mismatch.empty()) {
+    give_up(mismatch);
+  }
+
+  const bool extended = body.size() >= sizeof worker + sizeof(protocol::ExtensionsReply);
+  const auto extensions = extended ? load<protocol::ExtensionsReply>(body, sizeof worker) : protocol::ExtensionsReply{};
+  session_.may_release = (extensions.granted & protocol::kReleases) != 0;
+  session_.windows_kept.reset();
+  if ((extensions.granted & protocol::kKeptWindows) != 0) session_.windows_kept = extensions.windows_kept == 1;
   session_.row_limit = static_cast<std::uint32_t>(
-      std::min<std::size_t>(worker.max_rows, (request_bytes - protocol::kMaxStepPrefixBytes) / geometry.row_bytes()));
+      std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / geometry.row_bytes()));
+}
+
+/// The reply to a HELLO has only some of the fields, so a worker that can tell them all is asked.
+std::string Connector::explain_refusal(transport::Link& link, const protocol::HelloReply& reply, int cancel_fd) const {
+  std::optional<protocol::Offer> offer;
+  try {
+    offer = ask_offer(link, {Clock::now() + options_.connect_timeout, cancel_fd});
+  } catch (const std::runtime_error&) {
+    // The refusal stands, with less said about it.
+  }
+  return offer && reply.protocol == protocol::kVersion
+             ? protocol::describe_mismatch(*offer, options_.spec, options_.mode)
+             : protocol::describe_mismatch(reply, options_.spec, options_.mode);
 }
 
 }  // namespace dspark::client

@@ -57,17 +57,14 @@ void Driver::adopt_new_session() {
   if (session_.link) return;
   session_ = background_->take_session();
   if (!session_.link) return;
-  slots_->mark_all_dirty();
-  if (session_.worker_was_unreachable) breaker_.allow_probe();
+  if (!session_.windows_kept.value_or(false)) slots_->forget_synced();
+  recovery_.link_made(session_.worker_was_unreachable, session_.windows_kept);
 }
 
 bool Driver::refresh_link() {
   if (state_ != State::idle && state_ != State::finished) return true;
   adopt_new_session();
-  if (session_.link && session_.link->has_hung_up()) {
-    session_.worker_was_unreachable = true;
-    drop_link("the worker closed the connection");
-  }
+  if (session_.link && session_.link->has_hung_up()) drop_link("the worker closed the connection", true);
   return session_.link != nullptr;
 }
 
@@ -77,17 +74,17 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
   adopt_new_session();
   pending_.open(asks);
   state_ = State::finished;
-  if (!breaker_.allows_round()) {
+  if (!recovery_.allows_round()) {
     // Nothing else would notice a worker that restarts meanwhile.
     refresh_link();
     return pending_.abandon(background_->gave_up() ? Outcome::disabled : Outcome::breaker_open);
   }
   if (!session_.link) return pending_.abandon(background_->gave_up() ? Outcome::disabled : Outcome::disconnected);
 
-  session_.worker_was_unreachable = false;
-  const bool on_its_way =
-      session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, session_.row_limit));
-  due_ = now + (pending_.is_bulk() ? bulk_deadline_ : deadline_);
+  const PendingRound::Limits limits{session_.row_limit, pacer_.budget(bulk_deadline_), session_.may_release};
+  const bool on_its_way = session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, limits));
+  began_ = now;
+  due_ = now + round_deadline();
   state_ = on_its_way || hand_off ? State::in_flight : State::to_send;
   if (!on_its_way && hand_off) background_->send(*session_.link, due_);
 }
@@ -100,7 +97,7 @@ const Round* Driver::poll(Time now) {
   if (progress == Progress::done) state_ = State::replied;
   if (progress == Progress::done && background_->is_sending()) progress = Progress::pending;
   if (progress == Progress::pending && now < due_) return nullptr;
-  conclude(progress);
+  conclude(progress, now);
   return &collect();
 }
 
@@ -118,7 +115,7 @@ const Round& Driver::wait() {
     if (Clock::now() >= due_) progress = Progress::pending;
     std::this_thread::yield();
   }
-  conclude(progress);
+  conclude(progress, Clock::now());
   return collect();
 }
 
@@ -127,13 +124,29 @@ const Round& Driver::collect() {
   return pending_.round();
 }
 
-void Driver::conclude(Progress progress) {
-  if (progress == Progress::done) return read_reply();
-  drop_link(progress == Progress::failed ? session_.link->failure() : "a round missed its deadline");
-  fail_round(progress == Progress::failed ? Outcome::disconnected : Outcome::timeout);
+void Driver::conclude(Progress progress, Time now) {
+  if (progress == Progress::done) return read_reply(now - began_);
+  if (progress == Progress::pending) return miss_deadline();
+  drop_link(session_.link->failure(), true);
+  pending_.abandon(Outcome::disconnected);
+  recovery_.round_failed();
 }
 
-void Driver::read_reply() {
+void Driver::miss_deadline() {
+  using Missed = Recovery::Missed;
+  const Duration deadline = due_ - began_;
+  const std::uint32_t rows = pending_.catch_up_rows();
+  drop_link(deadline > deadline_
+                ? "a round missed its deadline while it caught up; if that goes on, raise bulk_deadline"
+                : "a round missed its deadline; if that goes on, raise deadline");
+  pending_.abandon(Outcome::timeout);
+  pacer_.round_timed_out(rows, deadline);
+  recovery_.round_timed_out(deadline, !pending_.is_bulk()         ? Missed::decode
+                                      : rows > kSmallestPieceRows ? Missed::large_piece
+                                                                  : Missed::smallest_piece);
+}
+
+void Driver::read_reply(Duration waited) {
   const Bytes reply = session_.link->reply();
   const auto header = reply_header(reply, {.op = protocol::Op::step, .seq = session_.last_seq, .session = session_.id});
   if (!header) {
@@ -159,10 +172,15 @@ void Driver::read_reply() {
     return fail_round(Outcome::bad_reply);
   }
   if (settled.any_failed) last_failure_ = "the worker failed an entry";
-  if (settled.any_drafted) {
-    breaker_.on_success();
+  // A caller that comes after the deadline says nothing of how long the round took.
+  const Duration took = waited <= due_ - began_
+                            ? waited
+                            : std::min<Duration>(waited, std::chrono::microseconds{pending_.round().worker_us});
+  if (settled.any_served) {
+    pacer_.round_answered(pending_.catch_up_rows(), took, bulk_deadline_);
+    recovery_.round_answered(took, settled.any_drafted && (!pending_.is_bulk() || took <= deadline_));
   } else if (settled.any_failed) {
-    breaker_.on_failure();
+    recovery_.round_failed();
   }
   if (settled.stale_generation) {
     session_.id = 0;
@@ -171,12 +189,14 @@ void Driver::read_reply() {
 }
 
 void Driver::fail_round(Outcome outcome) {
+  pending_.forget_synced();
   pending_.abandon(outcome);
-  breaker_.on_failure();
+  recovery_.round_failed();
 }
 
-void Driver::drop_link(std::string_view why) {
+void Driver::drop_link(std::string_view why, bool by_peer) {
   last_failure_ = why;
+  session_.failed_connections = recovery_.link_lost(by_peer);
   session_.link->kill();
   background_->withdraw_send();
   background_->reconnect(std::exchange(session_, {}), why);

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "client/background.hpp"
-#include "client/breaker.hpp"
 #include "client/pending_round.hpp"
+#include "client/recovery.hpp"
 
 namespace dspark::client {
 
-/// Takes rounds over the link: deadlines, what each failure calls for, and the breaker. Only `wait` and `fetch_stats`
+/// Takes rounds over the link: their deadlines, and what each failure calls for. Only `wait` and `fetch_stats`
 /// block or read the clock, so a simulator can run the rest on a fake one.
 class Driver {
  public:
@@ -32,10 +32,12 @@ class Driver {
 
   void require_round(bool wanted) const;
   void adopt_new_session();
-  void conclude(transport::Progress progress);
-  void read_reply();
+  void conclude(transport::Progress progress, Time now);
+  void miss_deadline();
+  void read_reply(Duration waited);
   void fail_round(Outcome outcome);
-  void drop_link(std::string_view why);
+  void drop_link(std::string_view why, bool by_peer = false);
+  [[nodiscard]] Duration round_deadline() const { return pending_.is_bulk() ? bulk_deadline_ : deadline_; }
   const Round& collect();
 
   Mode mode_;
@@ -45,9 +47,11 @@ class Driver {
   Slots* slots_;
   Background* background_;
   PendingRound pending_;
-  Breaker breaker_;
+  Pacer pacer_;
+  Recovery recovery_;
   Session session_;
   State state_ = State::idle;
+  Time began_;
   Time due_;
   std::string_view last_failure_;
 };

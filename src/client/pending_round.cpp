@@ -10,21 +10,23 @@ std::uint16_t step_flags(const ClientOptions& options) {
   return options.want_margins ? protocol::kMargins : 0;
 }
 
-Range unsent_rows(const Slot& slot) { return {std::max(slot.unsent_from, slot.held.begin), slot.held.end}; }
-
-/// Whether sending only the new rows leaves the worker with exactly the client's window.
-bool new_rows_suffice(const Slot& slot, std::uint32_t window) {
-  if (!slot.mirrored) return false;
-  const Range rows = unsent_rows(slot);
-  return slot.held == (rows.empty() ? protocol::rolled_back(*slot.mirrored, rows.end)
-                                    : protocol::with_rows(*slot.mirrored, rows, window));
+/// Whether adding the rows after `synced` leaves the worker with exactly the client's window.
+bool can_continue(const Slot& slot, std::uint32_t window) {
+  return !slot.synced.empty() && slot.held.begin <= slot.synced.end &&
+         std::max(slot.synced.begin, slot.held.end - window) == slot.held.begin;
 }
 
 }  // namespace
 
 PendingRound::PendingRound(const ClientOptions& options, Slots& slots)
-    : geometry_(options.spec.geometry), step_flags_(step_flags(options)), slots_(&slots), reply_(geometry_) {
+    : geometry_(options.spec.geometry),
+      step_flags_(step_flags(options)),
+      slots_(&slots),
+      prefix_(protocol::max_step_prefix_bytes(geometry_.max_slots)),
+      pieces_(geometry_.max_slots),
+      reply_(geometry_) {
   plans_.reserve(geometry_.max_slots);
+  shares_.reserve(geometry_.max_slots);
   drafts_.reserve(geometry_.max_slots);
 }
 
@@ -33,38 +35,35 @@ void PendingRound::open(std::span<const Ask> asks) {
   for (const Ask& ask : asks) {
     Slot& slot = (*slots_)[ask.slot];
     if (ask.anchor_token) slot.phase = Slot::Phase::decoding;
-    const bool whole = !new_rows_suffice(slot, geometry_.window);
-    plans_.push_back({ask, slot.generation, whole ? slot.held : unsent_rows(slot), whole});
+    const bool restarts = !can_continue(slot, geometry_.window);
+    plans_.push_back(
+        {ask, slot.generation, restarts ? slot.held : Range{slot.synced.end, slot.held.end}, restarts, {}});
   }
   drafts_.assign(asks.size(), {});
   round_ = {drafts_};
 }
 
-/// Those that have waited longest go first, so that none starves, and then the smallest, so that most are served.
-void PendingRound::choose_plans(std::uint32_t row_limit) {
-  std::array<Plan*, kMaxSlots> order{};
-  for (std::size_t i = 0; i < plans_.size(); ++i) order[i] = &plans_[i];
-  const auto rank = [this](const Plan* plan) {
-    return std::pair(~(*slots_)[plan->ask.slot].rounds_deferred, plan->rows.size());
-  };
-  const auto in_use = std::span(order).first(plans_.size());
-  std::sort(in_use.begin(), in_use.end(), [&](const Plan* a, const Plan* b) { return rank(a) < rank(b); });
-  for (Plan* plan : in_use) {
-    plan->sent = plan->rows.size() <= row_limit;
-    if (plan->sent) row_limit -= plan->rows.size();
-    std::uint32_t& deferred = (*slots_)[plan->ask.slot].rounds_deferred;
-    deferred = plan->sent ? 0 : deferred + 1;
-  }
-}
-
-transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq, std::uint32_t row_limit) {
-  choose_plans(row_limit);
-  bulk_ = false;
-  step_.head = {.step_id = step_.head.step_id + 1,
-                .flags = step_flags_,
-                .row_bytes = static_cast<std::uint32_t>(geometry_.row_bytes())};
+transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits) {
+  shares_.clear();
   for (const Plan& plan : plans_) {
-    if (plan.sent) add_entry(plan);
+    const std::uint32_t rounds_waiting = (*slots_)[plan.ask.slot].rounds_waiting;
+    const bool decodes = plan.ask.anchor_token && !plan.restarts && rounds_waiting == 0 &&
+                         plan.missing.size() <= std::min(geometry_.num_spec + 1, limits.step_rows);
+    shares_.push_back({plan.missing.size(), decodes, rounds_waiting});
+  }
+  share_rows(shares_, limits.step_rows, limits.catch_up);
+
+  bulk_ = false;
+  catch_up_rows_ = 0;
+  step_.released = limits.may_release ? slots_->released() : protocol::SlotSet{};
+  step_.head = {
+      .step_id = step_.head.step_id + 1,
+      .flags = static_cast<std::uint16_t>(step_flags_ | (step_.released.empty() ? 0 : protocol::kHasReleases)),
+      .row_bytes = static_cast<std::uint32_t>(geometry_.row_bytes())};
+  for (std::size_t i = 0; i < plans_.size(); ++i) {
+    std::uint32_t& rounds_waiting = (*slots_)[plans_[i].ask.slot].rounds_waiting;
+    rounds_waiting = shares_[i].complete() ? 0 : rounds_waiting + 1;
+    if (shares_[i].complete() || shares_[i].granted > 0) add_entry(plans_[i], shares_[i]);
   }
   const std::size_t table_bytes =
       protocol::write_step_prefix(step_, MutableBytes(prefix_).subspan(sizeof(protocol::Header)));
@@ -78,30 +77,33 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
           Bytes(prefix_).first(sizeof(protocol::Header) + table_bytes), std::span(pieces_).first(step_.size())};
 }
 
-void PendingRound::add_entry(const Plan& plan) {
+void PendingRound::add_entry(Plan& plan, const RowShare& share) {
   const Ask& ask = plan.ask;
   Slot& slot = (*slots_)[ask.slot];
-  const bool resync = plan.rows != unsent_rows(slot);
+  const Range rows = plan.sent.emplace(Range{plan.missing.begin, plan.missing.begin + share.granted});
+  const bool drafts = ask.anchor_token && share.complete();
   const std::size_t index = step_.head.entry_count++;
   step_.entries[index] = {.slot = static_cast<std::uint8_t>(ask.slot),
-                          .flags = static_cast<std::uint8_t>((plan.whole ? protocol::kNewGeneration : 0) |
-                                                             (ask.anchor_token ? protocol::kNeedDraft : 0) |
-                                                             (resync ? protocol::kResync : 0)),
-                          .verified = ask.verified,
+                          .flags = static_cast<std::uint8_t>((plan.restarts ? protocol::kNewGeneration : 0) |
+                                                             (drafts ? protocol::kNeedDraft : 0) |
+                                                             (rows.begin < slot.sent_until ? protocol::kResync : 0)),
+                          // The worker reads the accepted drafts off the number of rows, so these must be one round's.
+                          .verified = share.decodes && rows.begin >= slot.sent_until ? ask.verified : std::uint8_t{0},
                           .n_out = step_.sampled() ? std::uint8_t{0} : ask.wanted,
                           .generation = plan.generation,
-                          .first_pos = plan.rows.begin,
-                          .row_count = plan.rows.size(),
+                          .first_pos = rows.begin,
+                          .row_count = rows.size(),
                           .anchor_token = ask.anchor_token.value_or(0),
-                          .anchor_pos = plan.rows.end};
+                          .anchor_pos = rows.end};
   step_.records[index] = {.seed = ask.seed, .mask = ask.sample ? 1U : 0U};
-  step_.head.row_count += plan.rows.size();
-  pieces_[index] = slots_->rows(ask.slot, plan.rows);
-  bulk_ |= plan.whole || !ask.anchor_token || plan.rows.size() > geometry_.num_spec + 1;
+  step_.head.row_count += rows.size();
+  pieces_[index] = slots_->rows(ask.slot, rows);
+  bulk_ |= !share.decodes;
+  if (!share.decodes) catch_up_rows_ += rows.size();
 
   slot.in_flight = true;
-  slot.unsent_from = slot.held.end;
-  slot.mirrored = slot.held;
+  slot.sent_until = std::max(slot.sent_until, rows.end);
+  if (plan.restarts) slot.synced = {};
 }
 
 bool PendingRound::still_its_slot(const Plan& plan) const {
@@ -113,25 +115,34 @@ PendingRound::Settled PendingRound::settle(Bytes body) {
   Settled settled{protocol::parse_step_reply(body, step_, geometry_, reply_)};
   std::size_t entry = 0;
   for (std::size_t i = 0; i < plans_.size() && settled.fault.empty(); ++i) {
-    drafts_[i] = plans_[i].sent ? settle_entry(plans_[i], entry++, settled) : Drafts{Outcome::deferred};
+    const Plan& plan = plans_[i];
+    drafts_[i] = plan.sent ? settle_entry(plan, *plan.sent, entry++, settled)
+                           : Drafts{still_its_slot(plan) ? Outcome::deferred : Outcome::released};
   }
-  round_.worker_us = settled.fault.empty() ? reply_.head.total_us : 0;
+  if (!settled.fault.empty()) return settled;
+  step_.released.for_each([this](std::uint32_t slot) { slots_->released().erase(slot); });
+  round_.worker_us = reply_.head.total_us;
   return settled;
 }
 
-Drafts PendingRound::settle_entry(const Plan& plan, std::size_t entry, Settled& settled) {
+Drafts PendingRound::settle_entry(const Plan& plan, Range sent, std::size_t entry, Settled& settled) {
   Slot& slot = (*slots_)[plan.ask.slot];
   const protocol::EntryReply& answer = reply_.entries[entry];
-  slot.in_flight = false;
+  slots_->end_flight(plan.ask.slot);
   settled.stale_generation |= answer.status == EntryStatus::stale_generation;
   if (!still_its_slot(plan)) return {Outcome::released};
   if (!protocol::is_usable(answer.status)) {
-    slot.mirrored.reset();
+    slot.synced = {};
     settled.any_failed = true;
     return {Outcome::worker_error};
   }
-  if (answer.window_rows > slot.held.size()) settled.fault = "an entry reports rows that were never sent";
-  if (answer.window_rows < slot.held.size()) slot.mirrored.reset();
+  if (answer.window_rows > protocol::with_rows(slot.synced, sent, geometry_.window).size()) {
+    settled.fault = "an entry reports rows that were never sent";
+  }
+  // If it has fewer than it should, `can_continue` will find that out.
+  slot.synced = {sent.end - answer.window_rows, sent.end};
+  settled.any_served = true;
+  if (sent != plan.missing) return {Outcome::deferred};
   if (!plan.ask.anchor_token) return {Outcome::stored, answer.window_rows};
 
   settled.any_drafted = true;
@@ -149,10 +160,14 @@ Drafts PendingRound::settle_entry(const Plan& plan, std::size_t entry, Settled& 
 
 void PendingRound::abandon(Outcome outcome) {
   for (std::size_t i = 0; i < plans_.size(); ++i) {
-    Slot& slot = (*slots_)[plans_[i].ask.slot];
-    slot.in_flight = false;
-    slot.mirrored.reset();
+    slots_->end_flight(plans_[i].ask.slot);
     drafts_[i] = {still_its_slot(plans_[i]) ? outcome : Outcome::released};
+  }
+}
+
+void PendingRound::forget_synced() {
+  for (const Plan& plan : plans_) {
+    if (plan.sent) (*slots_)[plan.ask.slot].synced = {};
   }
 }
 

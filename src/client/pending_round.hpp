@@ -1,5 +1,6 @@
 #pragma once
 
+#include "client/row_shares.hpp"
 #include "client/slots.hpp"
 #include "protocol/step_reply.hpp"
 #include "transport/client/link.hpp"
@@ -7,12 +8,22 @@
 namespace dspark::client {
 
 /// One round's bookkeeping: what to send for the asks, and what the reply means for each of them. No I/O and no clock.
+///
+/// A slot that is behind is sent its oldest missing rows first, in entries that only store. The entry that brings its
+/// last rows asks for the drafts.
 class PendingRound {
  public:
+  struct Limits {
+    std::uint32_t step_rows = 0;
+    CatchUpBudget catch_up;
+    /// Whether the worker can be told of released slots.
+    bool may_release = false;
+  };
   struct Settled {
     /// Why the reply cannot be trusted; empty if it can.
     std::string_view fault;
     bool any_drafted = false;
+    bool any_served = false;
     bool any_failed = false;
     bool stale_generation = false;
   };
@@ -21,15 +32,18 @@ class PendingRound {
 
   /// Takes asks that have been checked. The round then ends with `settle` or `abandon`.
   void open(std::span<const Ask> asks);
-  /// Fits what it can into `row_limit`, which is at least a window. The call is valid until the next round.
-  transport::Call make_step(std::uint32_t session, std::uint64_t seq, std::uint32_t row_limit);
-  /// Whether that STEP prefills or resyncs.
+  /// The call is valid until the next round.
+  transport::Call make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits);
+  /// Whether that STEP has anything but decode entries, and how many rows those have.
   [[nodiscard]] bool is_bulk() const { return bulk_; }
+  [[nodiscard]] std::uint32_t catch_up_rows() const { return catch_up_rows_; }
 
   /// With the body of an OK reply. If there is a fault, the round is still open.
   Settled settle(Bytes body);
-  /// No ask gets drafts, and every slot concerned is dirty.
+  /// No ask gets drafts. Whether or not the worker took the STEP, it still has the rows that it had confirmed.
   void abandon(Outcome outcome);
+  /// Before `abandon`, if the worker's answer leaves even that in doubt.
+  void forget_synced();
 
   [[nodiscard]] const Round& round() const { return round_; }
 
@@ -37,28 +51,31 @@ class PendingRound {
   struct Plan {
     Ask ask;
     std::uint32_t generation = 0;
-    /// The rows to send, and whether they are the whole window under NEW_GEN.
-    Range rows;
-    bool whole = false;
-    bool sent = false;
+    /// The rows that the worker lacks, and whether it must first forget what it has.
+    Range missing;
+    bool restarts = false;
+    /// The part of them that the STEP carries, if it has an entry for this slot.
+    std::optional<Range> sent;
   };
 
-  void choose_plans(std::uint32_t row_limit);
-  void add_entry(const Plan& plan);
+  void add_entry(Plan& plan, const RowShare& share);
   [[nodiscard]] bool still_its_slot(const Plan& plan) const;
-  Drafts settle_entry(const Plan& plan, std::size_t entry, Settled& settled);
+  Drafts settle_entry(const Plan& plan, Range sent, std::size_t entry, Settled& settled);
 
   Geometry geometry_;
   std::uint16_t step_flags_;
   Slots* slots_;
+  // One of each for each ask.
   std::vector<Plan> plans_;
+  std::vector<RowShare> shares_;
   std::vector<Drafts> drafts_;
   Round round_;
   bool bulk_ = false;
+  std::uint32_t catch_up_rows_ = 0;
 
   protocol::Step step_;
-  std::array<std::byte, protocol::kMaxStepPrefixBytes> prefix_{};
-  std::array<Bytes, kMaxSlots> pieces_;
+  std::vector<std::byte> prefix_;
+  std::vector<Bytes> pieces_;
   protocol::StepReply reply_;
 };
 

@@ -15,12 +15,17 @@ void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) 
   if (!holds) throw UsageError(fmt::format(complaint, std::forward<Args>(args)...));
 }
 
+/// The rows from `position` on are about to be replaced.
+void cut_at(Slot& slot, std::int64_t position) {
+  slot.synced = position > slot.synced.begin ? Range{slot.synced.begin, std::min(slot.synced.end, position)} : Range{};
+  slot.sent_until = std::min(slot.sent_until, position);
+}
+
 }  // namespace
 
 Slots::Slots(const Spec& spec, std::uint32_t first_generation)
     : spec_(spec),
-      ring_bytes_(round_up(spec.geometry.window * spec.geometry.row_bytes(), page_bytes())),
-      rings_(Mapping::mirrored_rings(spec.geometry.max_slots, ring_bytes_)),
+      rings_(spec.geometry.max_slots, spec.geometry.window * spec.geometry.row_bytes(), SlotMemory::Layout::mirrored),
       slots_(spec.geometry.max_slots, Slot{.generation = first_generation - 1}) {}
 
 Slot& Slots::at(std::uint32_t index) {
@@ -41,23 +46,57 @@ Slot& Slots::writable(std::uint32_t index) {
 void Slots::admit(std::uint32_t index) {
   Slot& slot = at(index);
   require(slot.phase == Phase::free, "slot {} is in use; release its request first", index);
-  slot = {.phase = Phase::prefill, .generation = slot.generation + 1, .in_flight = slot.in_flight};
+  slot = {.phase = Phase::prefill,
+          .generation = slot.generation + 1,
+          .in_flight = slot.in_flight,
+          .discard_after_round = slot.discard_after_round};
+  released_.erase(index);
 }
 
-MutableBytes Slots::append(std::uint32_t index, std::int64_t first_pos, std::uint32_t row_count) {
-  Slot& slot = writable(index);
-  const std::uint32_t window = spec_.geometry.window;
-  require(row_count >= 1 && row_count <= window, "cannot append {} rows; give 1 to {}, the last of a longer chunk",
-          row_count, window);
-  require(first_pos >= 0 && first_pos <= std::int64_t{spec_.max_model_len} - row_count,
+void Slots::check_append(std::uint32_t index, std::int64_t first_pos, std::size_t row_count) {
+  const Slot& slot = writable(index);
+  require(first_pos >= 0 && first_pos <= std::int64_t{spec_.max_model_len} - static_cast<std::int64_t>(row_count),
           "{} rows from position {} do not lie within max_model_len {}", row_count, first_pos, spec_.max_model_len);
   require(slot.phase == Phase::prefill || first_pos <= slot.held.end,
           "slot {} is decoding at position {}, so rows from {} would leave a gap; call resume first", index,
           slot.held.end, first_pos);
-  const Range added{first_pos, first_pos + row_count};
-  slot.held = protocol::with_rows(slot.held, added, window);
-  slot.unsent_from = std::min(slot.unsent_from, first_pos);
+}
+
+MutableBytes Slots::add_rows(std::uint32_t index, Range added) {
+  Slot& slot = slots_[index];
+  // After a gap, what the worker holds beyond `synced` must not pass for the rows that were left out.
+  cut_at(slot, added.begin > slot.held.end ? 0 : added.begin);
+  slot.held = protocol::with_rows(slot.held, added, spec_.geometry.window);
   return rows(index, added);
+}
+
+MutableBytes Slots::append(std::uint32_t index, std::int64_t first_pos, std::uint32_t row_count) {
+  const std::uint32_t window = spec_.geometry.window;
+  require(row_count >= 1 && row_count <= window, "cannot append {} rows; give 1 to {}, the last of a longer chunk",
+          row_count, window);
+  check_append(index, first_pos, row_count);
+  return add_rows(index, {first_pos, first_pos + row_count});
+}
+
+void Slots::append_batch(std::span<const RowRun> runs) {
+  const std::size_t row_bytes = spec_.geometry.row_bytes();
+  protocol::SlotSet seen;
+  for (const RowRun& run : runs) {
+    require(run.rows.size() % row_bytes == 0, "slot {} is given {} bytes, but a row has {}", run.slot, run.rows.size(),
+            row_bytes);
+    check_append(run.slot, run.first_pos, run.rows.size() / row_bytes);
+    require(!seen.contains(run.slot), "slot {} is given rows twice in one call", run.slot);
+    seen.insert(run.slot);
+  }
+  for (const RowRun& run : runs) {
+    const auto row_count = static_cast<std::int64_t>(run.rows.size() / row_bytes);
+    const std::int64_t kept = std::min<std::int64_t>(row_count, spec_.geometry.window);
+    if (kept == 0) continue;
+    // The rows that are skipped replace those held too.
+    cut_at(slots_[run.slot], run.first_pos);
+    const MutableBytes place = add_rows(run.slot, {run.first_pos + row_count - kept, run.first_pos + row_count});
+    copy_bytes(run.rows.last(place.size()), place);
+  }
 }
 
 Resumption Slots::resume(std::uint32_t index, std::int64_t anchor_pos) {
@@ -67,7 +106,7 @@ Resumption Slots::resume(std::uint32_t index, std::int64_t anchor_pos) {
   if (slot.held.begin < anchor_pos && anchor_pos <= slot.held.end) {
     slot.phase = Phase::decoding;
     slot.held.end = anchor_pos;
-    slot.unsent_from = std::min(slot.unsent_from, anchor_pos);
+    cut_at(slot, anchor_pos);
     return {true, anchor_pos};
   }
   slot.phase = Phase::prefill;
@@ -76,21 +115,31 @@ Resumption Slots::resume(std::uint32_t index, std::int64_t anchor_pos) {
     return {false, slot.held.end};
   }
   slot.held = {};
-  slot.unsent_from = 0;
-  slot.mirrored.reset();
+  cut_at(slot, 0);
   return {false, window_begin};
 }
 
-void Slots::release(std::uint32_t index) { in_use(index).phase = Phase::free; }
+void Slots::release(std::uint32_t index) {
+  Slot& slot = in_use(index);
+  slot.phase = Phase::free;
+  released_.insert(index);
+  slot.discard_after_round = true;
+  if (!slot.in_flight) end_flight(index);
+}
+
+void Slots::end_flight(std::uint32_t index) {
+  slots_[index].in_flight = false;
+  if (std::exchange(slots_[index].discard_after_round, false)) rings_.discard(index);
+}
 
 void Slots::check(std::span<const Ask> asks, Mode mode) {
   const Geometry& geometry = spec_.geometry;
   require(!asks.empty(), "a round needs at least one ask");
-  std::uint32_t seen = 0;
+  protocol::SlotSet seen;
   for (const Ask& ask : asks) {
     const Slot& slot = in_use(ask.slot);
-    require(((seen >> ask.slot) & 1U) == 0, "slot {} is asked twice in one round", ask.slot);
-    seen |= 1U << ask.slot;
+    require(!seen.contains(ask.slot), "slot {} is asked twice in one round", ask.slot);
+    seen.insert(ask.slot);
     require(!slot.held.empty(), "slot {} has no rows; append some first", ask.slot);
     require(ask.anchor_token || slot.phase == Phase::prefill,
             "slot {} is decoding, so its ask needs an anchor token; to prefill again, call resume", ask.slot);
@@ -101,14 +150,14 @@ void Slots::check(std::span<const Ask> asks, Mode mode) {
   }
 }
 
-void Slots::mark_all_dirty() {
-  for (Slot& slot : slots_) slot.mirrored.reset();
+void Slots::forget_synced() {
+  for (Slot& slot : slots_) slot.synced = {};
 }
 
 MutableBytes Slots::rows(std::uint32_t index, Range range) const {
   const std::size_t row_bytes = spec_.geometry.row_bytes();
-  const std::size_t offset = static_cast<std::size_t>(range.begin) * row_bytes % ring_bytes_;
-  return rings_.bytes().subspan(2 * ring_bytes_ * index + offset, range.size() * row_bytes);
+  const std::size_t offset = static_cast<std::size_t>(range.begin) * row_bytes % rings_.slot_bytes();
+  return rings_.of(index).subspan(offset, range.size() * row_bytes);
 }
 
 }  // namespace dspark::client

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "base/memory.hpp"
+#include "base/slot_memory.hpp"
 #include "dspark/client.hpp"
+#include "protocol/slot_set.hpp"
 
 namespace dspark::client {
 
@@ -12,13 +13,15 @@ struct Slot {
   std::uint32_t generation = 0;
   /// The rows in the ring.
   Range held;
-  /// The lowest position written since the slot was last sent; `held.end` if none.
-  std::int64_t unsent_from = 0;
-  /// The rows that the worker holds. Nothing if that is not known: the slot is dirty.
-  std::optional<Range> mirrored;
+  /// The rows that the worker has confirmed, up to the first that has been rewritten since. It may hold later ones.
+  Range synced;
+  /// Rows below this position have been sent before.
+  std::int64_t sent_until = 0;
+  /// Rounds in a row that left it deferred.
+  std::uint32_t rounds_waiting = 0;
   bool in_flight = false;
-  /// Rounds in a row that had no room for it.
-  std::uint32_t rounds_deferred = 0;
+  /// It was released while in flight, so its memory is given back when the round ends.
+  bool discard_after_round = false;
 };
 
 /// The requests' phases and their windows. Each window lies in a mirrored ring, so any run of rows is one piece.
@@ -28,25 +31,34 @@ class Slots {
 
   void admit(std::uint32_t index);
   MutableBytes append(std::uint32_t index, std::int64_t first_pos, std::uint32_t row_count);
+  void append_batch(std::span<const RowRun> runs);
   Resumption resume(std::uint32_t index, std::int64_t anchor_pos);
   void release(std::uint32_t index);
   /// Throws UsageError unless these can make a round.
   void check(std::span<const Ask> asks, Mode mode);
-  void mark_all_dirty();
+  /// The worker has lost every window.
+  void forget_synced();
+  /// The round that sent this slot's rows has ended.
+  void end_flight(std::uint32_t index);
+  /// Those whose release the worker has not confirmed.
+  protocol::SlotSet& released() { return released_; }
 
   Slot& operator[](std::uint32_t index) { return slots_[index]; }
   [[nodiscard]] MutableBytes rows(std::uint32_t index, Range range) const;
-  [[nodiscard]] Bytes memory() const { return rings_.bytes(); }
+  /// Empty if the rings are too large to be resident.
+  [[nodiscard]] Bytes resident_memory() const { return rings_.resident(); }
 
  private:
   Slot& at(std::uint32_t index);
   Slot& in_use(std::uint32_t index);
   Slot& writable(std::uint32_t index);
+  void check_append(std::uint32_t index, std::int64_t first_pos, std::size_t row_count);
+  MutableBytes add_rows(std::uint32_t index, Range added);
 
   Spec spec_;
-  std::size_t ring_bytes_;
-  Mapping rings_;
+  SlotMemory rings_;
   std::vector<Slot> slots_;
+  protocol::SlotSet released_;
 };
 
 }  // namespace dspark::client

@@ -1,5 +1,5 @@
 dspark_library(dspark_drafter
-  SOURCES hash_rule.cpp sampler.cpp test_drafters.cpp
+  SOURCES checkpoint_sizes.cpp hash_rule.cpp sampler.cpp test_drafters.cpp
   LINKS dspark_protocol)
 
 add_subdirectory(child)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/memory.hpp"
+#include "base/slot_memory.hpp"
 #include "dspark/drafter.hpp"
 
 namespace dspark {
@@ -11,7 +11,7 @@ class RowRing {
   explicit RowRing(const Geometry& geometry)
       : window_(geometry.window),
         row_bytes_(geometry.row_bytes()),
-        memory_(Mapping::anonymous(geometry.max_slots * window_ * row_bytes_)) {}
+        memory_(geometry.max_slots, window_ * row_bytes_, SlotMemory::Layout::plain) {}
 
   void store(const Entry& entry, Bytes batch_rows) {
     for (std::uint32_t i = 0; i < entry.row_count; ++i) {
@@ -20,18 +20,19 @@ class RowRing {
     }
   }
 
+  void reset(std::uint32_t slot) const { memory_.discard(slot); }
+
   /// `position` is in the range of the slot's last entry.
   [[nodiscard]] Bytes row(std::uint32_t slot, std::int64_t position) const { return place(slot, position); }
 
  private:
   [[nodiscard]] MutableBytes place(std::uint32_t slot, std::int64_t position) const {
-    return memory_.bytes().subspan((slot * window_ + static_cast<std::size_t>(position) % window_) * row_bytes_,
-                                   row_bytes_);
+    return memory_.of(slot).subspan(static_cast<std::size_t>(position) % window_ * row_bytes_, row_bytes_);
   }
 
   std::size_t window_;
   std::size_t row_bytes_;
-  Mapping memory_;
+  SlotMemory memory_;
 };
 
 }  // namespace dspark

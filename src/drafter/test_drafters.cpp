@@ -46,6 +46,8 @@ class HashDrafter final : public Drafter {
     if (mode == Mode::sampled) logits_.resize(spec_.geometry.vocab_size);
   }
 
+  void reset(std::uint32_t slot) override { ring_.reset(slot); }
+
   void step(const Batch& batch) override {
     for (std::size_t i = 0; i < batch.entries.size(); ++i) {
       ring_.store(batch.entries[i], batch.rows);

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "protocol/spec_fields.hpp"
+
 namespace dspark::protocol {
 namespace {
 
@@ -19,11 +21,27 @@ bool offers(const Spec& spec, Mode mode) {
   return (mode == Mode::greedy && spec.offers_greedy) || (mode == Mode::sampled && spec.offers_sampling);
 }
 
-HelloVerdict judge_configuration(const Hello& hello, Bytes body, const Spec& worker) {
+/// Calls `conflict(status, field, asked, offered)` for each check that the HELLO fails, in the protocol's order.
+template <typename Conflict>
+void find_conflicts(Bytes body, const Offer& offer, Conflict conflict) {
+  const Hello hello = read_hello(body);
+  const Spec& worker = offer.spec;
   const Geometry& geometry = worker.geometry;
-  HelloVerdict verdict;
+  if (body.size() != hello_bytes(hello.tap_count)) {
+    return conflict(FrameStatus::malformed, "the body's length", body.size(), hello_bytes(hello.tap_count));
+  }
+  if (hello.lowest_protocol > kVersion || hello.highest_protocol < kVersion) {
+    return conflict(FrameStatus::bad_version, "the protocol version", hello.lowest_protocol, kVersion);
+  }
+  if (hello.identity != worker.identity) {
+    conflict(FrameStatus::identity_mismatch, "identity", hello.identity, worker.identity);
+  }
+  if (hello.markov_identity != worker.markov_identity) {
+    conflict(FrameStatus::identity_mismatch, "markov_identity", hello.markov_identity, worker.markov_identity);
+  }
+
   const auto require = [&](bool holds, std::string_view field, std::int64_t asked, std::int64_t offered) {
-    if (!holds && verdict.status == FrameStatus::ok) verdict = {FrameStatus::config_mismatch, field, asked, offered};
+    if (!holds) conflict(FrameStatus::config_mismatch, field, asked, offered);
   };
   const auto equal = [&](std::string_view field, std::int64_t asked, std::int64_t offered) {
     require(asked == offered, field, asked, offered);
@@ -32,7 +50,7 @@ HelloVerdict judge_configuration(const Hello& hello, Bytes body, const Spec& wor
     require(asked > 0 && asked <= offered, field, asked, offered);
   };
   equal("num_spec", hello.num_spec, geometry.num_spec);
-  equal("window", hello.window, geometry.window);
+  require(offer.accepts_window(hello.window), "window", hello.window, geometry.window);
   equal("hidden", hello.hidden, geometry.hidden);
   equal("the number of taps", hello.tap_count, std::ssize(geometry.taps));
   for (std::size_t i = 0; i < std::min<std::size_t>(hello.tap_count, geometry.taps.size()); ++i) {
@@ -44,15 +62,16 @@ HelloVerdict judge_configuration(const Hello& hello, Bytes body, const Spec& wor
   equal("vocab_size", hello.vocab_size, geometry.vocab_size);
   require(offers(worker, Mode{hello.sample_mode}), "the sample mode (1 greedy, 2 sampled)", hello.sample_mode,
           worker.offers_greedy ? 1 : 2);
-  at_most("max_slots", hello.max_slots, geometry.max_slots);
+  at_most("max_slots", hello.max_slots, offer.max_slots(hello.extensions));
   at_most("max_rows", hello.max_rows, geometry.max_rows);
   at_most("max_model_len", hello.max_model_len, worker.max_model_len);
-  return verdict;
 }
+
+void add_clause(std::string& text, std::string_view clause) { text.append(text.empty() ? "" : "; ").append(clause); }
 
 }  // namespace
 
-std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name) {
+std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name, std::uint32_t extensions) {
   const Geometry& geometry = spec.geometry;
   std::vector<std::byte> body(hello_bytes(geometry.taps.size()));
   store(body, 0,
@@ -67,6 +86,7 @@ std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view 
               .max_slots = geometry.max_slots,
               .max_rows = geometry.max_rows,
               .sample_mode = static_cast<std::uint32_t>(mode),
+              .extensions = extensions,
               .identity = spec.identity,
               .markov_identity = spec.markov_identity,
               .name = padded<48>(client_name)});
@@ -74,49 +94,74 @@ std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view 
   return body;
 }
 
-HelloReply make_hello_reply(const Spec& spec, std::string_view worker_name) {
+HelloReply make_hello_reply(const Offer& offer, std::string_view worker_name, const Hello& asked) {
+  const Spec& spec = offer.spec;
   return {
-      .max_slots = spec.geometry.max_slots,
+      .max_slots = offer.max_slots(asked.extensions),
       .max_rows = spec.geometry.max_rows,
       .capabilities = kCanBf16Taps | (spec.offers_margins ? kCanMargins : 0) | (spec.offers_sampling ? kCanSample : 0),
-      .window = spec.geometry.window,
+      .window = offer.accepts_window(asked.window) ? asked.window : spec.geometry.window,
       .num_spec = spec.geometry.num_spec,
       .identity = spec.identity,
       .markov_identity = spec.markov_identity,
       .name = padded<40>(worker_name)};
 }
 
-HelloVerdict judge_hello(Bytes body, const Spec& worker) {
-  const auto hello = body.size() < sizeof(Hello) ? Hello{} : load<Hello>(body);
-  if (body.size() != hello_bytes(hello.tap_count)) {
-    return {FrameStatus::malformed, "the body's length", std::ssize(body),
-            static_cast<std::int64_t>(hello_bytes(hello.tap_count))};
+FrameStatus judge_hello(Bytes body, const Offer& offer) {
+  FrameStatus first = FrameStatus::ok;
+  find_conflicts(body, offer, [&](FrameStatus status, const auto&...) {
+    if (first == FrameStatus::ok) first = status;
+  });
+  return first;
+}
+
+std::string explain_refusal(Bytes body, const Offer& offer) {
+  std::string text;
+  find_conflicts(
+      body, offer, [&]<typename T>(FrameStatus, std::string_view field, const T& asked, const auto& offered) {
+        if constexpr (std::is_same_v<T, Identity>) {
+          add_clause(text, fmt::format(
+                               "its {} is {} and ours is {} (if the weights do match, start the worker with its value)",
+                               field, to_hex(asked), to_hex(offered)));
+        } else {
+          add_clause(text, fmt::format("it has {} for {}, and this worker has {}", asked, field, offered));
+        }
+      });
+  return text;
+}
+
+std::string describe_mismatch(const Offer& offer, const Spec& client, Mode mode) {
+  std::string text;
+  for_each_field([&](const auto& field) {
+    const auto& ours = field.in(client);
+    const auto& theirs = field.in(offer.spec);
+    const bool may_be_less =
+        field.agreement == Agreement::at_most || (field.agreement == Agreement::window && offer.accepts_smaller_window);
+    if (ours == theirs || (may_be_less && ours < theirs)) return;
+    add_clause(text, fmt::format("{} is {} here and {} on the worker", field.name, to_text(ours), to_text(theirs)));
+  });
+  if (!offers(offer.spec, mode)) {
+    add_clause(text, fmt::format("the worker does not offer {} mode", mode == Mode::sampled ? "sampled" : "greedy"));
   }
-  if (hello.lowest_protocol > kVersion || hello.highest_protocol < kVersion) {
-    return {FrameStatus::bad_version, "the protocol version", hello.lowest_protocol, kVersion};
-  }
-  if (hello.identity != worker.identity) return {FrameStatus::identity_mismatch, "identity"};
-  if (hello.markov_identity != worker.markov_identity) return {FrameStatus::identity_mismatch, "markov_identity"};
-  return judge_configuration(hello, body, worker);
+  return text;
 }
 
 std::string describe_mismatch(const HelloReply& reply, const Spec& client, Mode mode) {
-  const Geometry& geometry = client.geometry;
-  const auto differs = [](std::string_view field, const auto& ours, const auto& theirs) {
-    return fmt::format("{} is {} here and {} on the worker", field, ours, theirs);
-  };
-  if (reply.protocol != kVersion) return differs("the protocol version", kVersion, reply.protocol);
-  if (reply.identity != client.identity) return differs("identity", to_hex(client.identity), to_hex(reply.identity));
-  if (reply.markov_identity != client.markov_identity) {
-    return differs("markov_identity", to_hex(client.markov_identity), to_hex(reply.markov_identity));
+  if (reply.protocol != kVersion) {
+    return fmt::format("the protocol version is {} here and {} on the worker", kVersion, reply.protocol);
   }
-  if (reply.window != geometry.window) return differs("window", geometry.window, reply.window);
-  if (reply.num_spec != geometry.num_spec) return differs("num_spec", geometry.num_spec, reply.num_spec);
-  if (reply.max_slots < geometry.max_slots) return differs("max_slots", geometry.max_slots, reply.max_slots);
-  if (reply.max_rows < geometry.max_rows) return differs("max_rows", geometry.max_rows, reply.max_rows);
   if ((reply.capabilities & kCanBf16Taps) == 0) return "the worker does not take bf16 rows";
-  if (mode == Mode::sampled && (reply.capabilities & kCanSample) == 0) return "the worker does not offer sampled mode";
-  return {};
+  // What the reply leaves out is taken to agree.
+  Spec worker = overlay({.window = reply.window,
+                         .num_spec = reply.num_spec,
+                         .max_slots = reply.max_slots,
+                         .max_rows = reply.max_rows,
+                         .identity = reply.identity,
+                         .markov_identity = reply.markov_identity},
+                        client);
+  worker.offers_greedy = true;
+  worker.offers_sampling = (reply.capabilities & kCanSample) != 0;
+  return describe_mismatch(Offer{worker}, client, mode);
 }
 
 }  // namespace dspark::protocol

@@ -7,12 +7,11 @@
 
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
+#include "protocol/wire.hpp"
 
 namespace dspark {
 namespace {
 
-/// Keeps every length in a u32, and below "OFL1" read as a length, which is how one port tells its framings apart.
-constexpr std::size_t kMaxStepBytes = std::size_t{768} << 20;
 constexpr std::size_t kMaxTaps = 64;
 
 void require_within(const char* setting, std::size_t value, std::size_t lowest, std::size_t highest) {
@@ -31,16 +30,12 @@ void Geometry::validate() const {
   require_within("num_spec", num_spec, 1, std::numeric_limits<std::uint8_t>::max());
   require_within("vocab_size", vocab_size, 1, std::numeric_limits<std::int32_t>::max());
   require_within("noise_token", noise_token, 0, vocab_size - 1);
-  require_within("max_slots", max_slots, 1, kMaxSlots);
-  if (max_rows < window) {
+  require_within("max_slots", max_slots, 1, kMaxExtendedSlots);
+  if (max_rows == 0) throw SettingError({"max_rows"}, "max_rows is 0; give at least 1");
+  if (max_rows * row_bytes() > protocol::kMaxStepBytes) {
     throw SettingError({"max_rows"},
-                       fmt::format("max_rows {0} is below the window of {1}, so a slot could never be resynced; "
-                                   "give at least {1}",
-                                   max_rows, window));
-  }
-  if (max_rows * row_bytes() > kMaxStepBytes) {
-    throw SettingError({"max_rows"}, fmt::format("a step of {} rows takes {}, over the limit of {}; lower max_rows",
-                                                 max_rows, mib_text(max_rows * row_bytes()), mib_text(kMaxStepBytes)));
+                       fmt::format("a step of {} rows takes {}, over the limit of {}; lower max_rows", max_rows,
+                                   mib_text(max_rows * row_bytes()), mib_text(protocol::kMaxStepBytes)));
   }
 }
 

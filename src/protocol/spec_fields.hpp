@@ -10,7 +10,12 @@
 namespace dspark::protocol {
 
 /// How a client's value must relate to the worker's.
-enum class Agreement { equal, at_most };
+enum class Agreement {
+  equal,
+  at_most,
+  /// `at_most` if the worker accepts a smaller window, and else `equal`.
+  window
+};
 
 template <typename Owner, typename T>
 struct Field {
@@ -43,12 +48,12 @@ void for_each_field(Visit visit) {
   };
   field("hidden", &Geometry::hidden, &Given::hidden, equal, "The target's hidden size");
   field("taps", &Geometry::taps, &Given::taps, equal, "The target's layers that make a row");
-  field("window", &Geometry::window, &Given::window, equal, "Positions that the drafter sees");
+  field("window", &Geometry::window, &Given::window, Agreement::window, "Positions that the drafter sees");
   field("num_spec", &Geometry::num_spec, &Given::num_spec, equal, "Drafts per request and round");
   field("vocab_size", &Geometry::vocab_size, &Given::vocab_size, equal, "Tokens in the vocabulary");
   field("noise_token", &Geometry::noise_token, &Given::noise_token, equal, "The drafter's mask token");
-  field("max_slots", &Geometry::max_slots, &Given::max_slots, at_most, "Requests at once, up to 32");
-  field("max_rows", &Geometry::max_rows, &Given::max_rows, at_most, "Rows in one step, at least the window");
+  field("max_slots", &Geometry::max_slots, &Given::max_slots, at_most, "Requests at once, up to 256");
+  field("max_rows", &Geometry::max_rows, &Given::max_rows, at_most, "Rows in one step");
   field("max_model_len", &Spec::max_model_len, &Given::max_model_len, at_most, "The highest position");
   field("identity", &Spec::identity, &Given::identity, equal, "The drafter's identity: 64 hex digits");
   field("markov_identity", &Spec::markov_identity, &Given::markov_identity, equal, "The Markov head's identity");

@@ -45,4 +45,20 @@ Spec spec_from_json(const json& object) {
   return spec;
 }
 
+PartialSpec partial_spec_from_json(const json& object) {
+  PartialSpec given;
+  for_each_field([&](const auto& field) {
+    if (object.contains(field.name)) decode(object.at(field.name), (given.*field.given).emplace());
+  });
+  return given;
+}
+
+json offer_to_json(const Offer& offer) {
+  return {{"spec", spec_to_json(offer.spec)}, {"accepts_smaller_window", offer.accepts_smaller_window}};
+}
+
+Offer offer_from_json(const json& object) {
+  return {spec_from_json(object.at("spec")), object.value("accepts_smaller_window", false)};
+}
+
 }  // namespace dspark::protocol

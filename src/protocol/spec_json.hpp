@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "dspark/spec.hpp"
+#include "protocol/hello.hpp"
 
 namespace dspark::protocol {
 
@@ -16,6 +16,13 @@ nlohmann::json spec_to_json(const Spec& spec);
 /// Ignores keys that it does not know. Throws ConfigError if the geometry is not valid, and std::runtime_error or
 /// nlohmann::json::exception if a field is missing or of the wrong type.
 Spec spec_from_json(const nlohmann::json& object);
+
+/// From one flat object with some of the fields.
+PartialSpec partial_spec_from_json(const nlohmann::json& object);
+
+/// An object with `spec` and the fields beside it. They throw as those of a spec do.
+nlohmann::json offer_to_json(const Offer& offer);
+Offer offer_from_json(const nlohmann::json& object);
 
 /// The library's own conversion would wrap or round a number that does not fit.
 template <typename T>

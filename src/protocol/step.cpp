@@ -6,12 +6,12 @@ namespace dspark::protocol {
 namespace {
 
 bool parse_entries(Bytes body, const Geometry& geometry, Step& step) {
-  std::uint32_t slots_seen = 0;
+  SlotSet slots_seen;
   std::uint64_t row_count = 0;
   for (std::size_t i = 0; i < step.size(); ++i) {
     const StepEntry& entry = step.entries[i] = load<StepEntry>(body, step_table_bytes(i, false));
-    if (entry.slot >= geometry.max_slots || ((slots_seen >> entry.slot) & 1U) != 0) return false;
-    slots_seen |= 1U << entry.slot;
+    if (entry.slot >= geometry.max_slots || slots_seen.contains(entry.slot)) return false;
+    slots_seen.insert(entry.slot);
     row_count += entry.row_count;
   }
   return row_count == step.head.row_count;
@@ -29,24 +29,31 @@ bool parse_records(Bytes body, const Geometry& geometry, Step& step) {
 
 }  // namespace
 
-FrameStatus parse_step(Bytes body, const Geometry& geometry, bool sampled_session, Step& step) {
+FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, Step& step) {
   if (body.size() < sizeof(StepHead)) return FrameStatus::malformed;
   const StepHead& head = step.head = load<StepHead>(body);
   if (head.entry_count == 0) return FrameStatus::malformed;
   if (head.entry_count > geometry.max_slots || head.row_count > geometry.max_rows) return FrameStatus::capacity;
 
+  const std::size_t table_bytes = step_table_bytes(step.size(), rules.sampled);
+  const bool releases = rules.may_release && (head.flags & kHasReleases) != 0;
   const bool well_formed =
-      head.row_bytes == geometry.row_bytes() && step.sampled() == sampled_session &&
-      head.rows_offset % kRowAlignment == 0 && head.rows_offset >= step_table_bytes(step.size(), sampled_session) &&
+      head.row_bytes == geometry.row_bytes() && step.sampled() == rules.sampled &&
+      head.rows_offset % kRowAlignment == 0 && head.rows_offset >= table_bytes + (releases ? sizeof(SlotSet) : 0) &&
       body.size() == head.rows_offset + std::size_t{head.row_count} * head.row_bytes &&
-      parse_entries(body, geometry, step) && (!sampled_session || parse_records(body, geometry, step));
+      parse_entries(body, geometry, step) && (!rules.sampled || parse_records(body, geometry, step));
   if (!well_formed) return FrameStatus::malformed;
+  step.released = releases ? load<SlotSet>(body, table_bytes) : SlotSet{};
   step.rows = body.subspan(head.rows_offset);
   return FrameStatus::ok;
 }
 
 std::size_t write_step_prefix(Step& step, MutableBytes body) {
-  const std::size_t table_bytes = step_table_bytes(step.size(), step.sampled());
+  std::size_t table_bytes = step_table_bytes(step.size(), step.sampled());
+  if ((step.head.flags & kHasReleases) != 0) {
+    store(body, table_bytes, step.released);
+    table_bytes += sizeof(SlotSet);
+  }
   const std::size_t prefix_bytes = round_up(table_bytes, kRowAlignment);
   step.head.rows_offset = static_cast<std::uint32_t>(prefix_bytes);
   store(body, 0, step.head);
@@ -60,7 +67,7 @@ std::size_t write_step_prefix(Step& step, MutableBytes body) {
 }
 
 std::uint32_t request_limit_bytes(const Geometry& geometry) {
-  const std::size_t largest = kMaxStepPrefixBytes + geometry.max_rows * geometry.row_bytes();
+  const std::size_t largest = max_step_prefix_bytes(geometry.max_slots) + geometry.max_rows * geometry.row_bytes();
   return static_cast<std::uint32_t>(std::max<std::size_t>(largest, 16 << 20));
 }
 

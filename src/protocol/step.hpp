@@ -1,15 +1,18 @@
 // A STEP request, to and from bytes.
 #pragma once
 
+#include "protocol/slot_set.hpp"
 #include "protocol/wire.hpp"
 
 namespace dspark::protocol {
 
 struct Step {
   StepHead head;
-  std::array<StepEntry, kMaxSlots> entries;
+  std::array<StepEntry, kMaxExtendedSlots> entries;
   /// In use only with `kSampled`.
-  std::array<SampleRecord, kMaxSlots> records;
+  std::array<SampleRecord, kMaxExtendedSlots> records;
+  /// Slots whose requests have ended. In use only with `kHasReleases`.
+  SlotSet released;
   /// The rows within the body that was parsed.
   Bytes rows;
 
@@ -22,12 +25,21 @@ constexpr std::size_t step_table_bytes(std::size_t entry_count, bool sampled) {
   return sizeof(StepHead) + entry_count * (sizeof(StepEntry) + (sampled ? sizeof(SampleRecord) : 0));
 }
 
-/// The most that comes before the rows in a STEP message of ours.
-inline constexpr std::size_t kMaxStepPrefixBytes =
-    sizeof(Header) + round_up(step_table_bytes(kMaxSlots, true), kRowAlignment);
+/// The most that comes before the rows in a STEP message of ours. It is the same for all sessions of up to 32 slots.
+constexpr std::size_t max_step_prefix_bytes(std::uint32_t max_slots) {
+  return sizeof(Header) +
+         round_up(step_table_bytes(std::max(max_slots, kMaxSlots), true) + sizeof(SlotSet), kRowAlignment);
+}
+static_assert(max_step_prefix_bytes(1) == 1632, "workers of the first release grant no more than this and the rows");
+
+/// What a session's STEPs are held to.
+struct StepRules {
+  bool sampled = false;
+  bool may_release = false;
+};
 
 /// Checks the whole frame. `step` is meaningful only if the result is OK.
-FrameStatus parse_step(Bytes body, const Geometry& geometry, bool sampled_session, Step& step);
+FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, Step& step);
 
 /// Writes the body up to the rows, and gives that length. Sets `step.head.rows_offset`.
 std::size_t write_step_prefix(Step& step, MutableBytes body);

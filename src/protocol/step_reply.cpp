@@ -72,7 +72,8 @@ std::string_view parse_step_reply(Bytes body, const Step& request, const Geometr
   const StepReplyHead& head = reply.head = load<StepReplyHead>(body);
   if (head.step_id != request.head.step_id) return "it answers another step";
   if (head.entry_count != request.size() || head.num_spec != geometry.num_spec) return "it has another shape";
-  if (reply.sampled() != request.sampled() || (head.flags & ~request.head.flags) != 0) return "it has the wrong flags";
+  if (reply.sampled() != request.sampled() || (head.flags & ~(request.head.flags & (kMargins | kSampled))) != 0)
+    return "it has the wrong flags";
   if (body.size() != step_reply_bytes(head.entry_count, head.num_spec, head.flags)) return "it has the wrong length";
 
   std::size_t at = sizeof(StepReplyHead);

@@ -10,9 +10,9 @@ struct StepReply {
   explicit StepReply(const Geometry& geometry) : drafts(geometry) {}
 
   StepReplyHead head;
-  std::array<EntryReply, kMaxSlots> entries;
+  std::array<EntryReply, kMaxExtendedSlots> entries;
   /// In use only with `kSampled`.
-  std::array<std::uint32_t, kMaxSlots> masks{};
+  std::array<std::uint32_t, kMaxExtendedSlots> masks{};
   DraftTable drafts;
 
   [[nodiscard]] bool sampled() const { return (head.flags & kSampled) != 0; }

@@ -15,8 +15,19 @@ namespace dspark::protocol {
 inline constexpr std::string_view kServiceName = "dspark-v1";
 inline constexpr std::array<char, 4> kMagic = {'D', 'S', 'P', '1'};
 inline constexpr std::uint16_t kVersion = 1;
+/// Keeps every length in a u32, and below "OFL1" read as a length, which is how one port tells its framings apart.
+inline constexpr std::size_t kMaxStepBytes = std::size_t{768} << 20;
 
-enum class Op : std::uint16_t { none, hello, step, reset, stats, ping };
+enum class Op : std::uint16_t {
+  none,
+  hello,
+  step,
+  reset,
+  stats,
+  ping,
+  /// An extension, numbered far from the ops that PLI Labs may add.
+  spec = 0x100
+};
 
 struct Header {
   std::array<char, 4> magic = kMagic;
@@ -63,6 +74,10 @@ inline std::size_t seal_reply(const Header& request, FrameStatus status, std::si
 
 inline constexpr std::uint32_t kPayloadBf16Taps = 1;
 
+/// What a HELLO may ask for beyond the deployed protocol.
+inline constexpr std::uint32_t kManySlots = 1, kReleases = 2, kKeptWindows = 4;
+inline constexpr std::uint32_t kAllExtensions = kManySlots | kReleases | kKeptWindows;
+
 struct Hello {
   std::uint32_t lowest_protocol = kVersion;
   std::uint32_t highest_protocol = kVersion;
@@ -81,7 +96,7 @@ struct Hello {
   std::uint32_t max_rows = 0;
   std::uint32_t sample_mode = 0;
   std::uint32_t tensor_parallel_size = 1;
-  std::uint32_t reserved = 0;
+  std::uint32_t extensions = 0;
   Identity identity{};
   Identity markov_identity{};
   std::array<char, 48> name{};
@@ -103,8 +118,18 @@ struct HelloReply {
 };
 static_assert(sizeof(HelloReply) == 128);
 
+/// Follows the HelloReply if the HELLO was accepted and asked for an extension that the worker has.
+struct ExtensionsReply {
+  std::uint32_t granted = 0;
+  /// 1 if this HELLO left every slot as it was.
+  std::uint32_t windows_kept = 0;
+};
+static_assert(sizeof(ExtensionsReply) == 8);
+
 /// Flags of a STEP and of its reply.
 inline constexpr std::uint16_t kMargins = 1, kSampled = 2;
+/// In a session with `kReleases`: a SlotSet follows the STEP's entries and records.
+inline constexpr std::uint16_t kHasReleases = 0x100;
 inline constexpr std::size_t kRowAlignment = 64;
 
 struct StepHead {

@@ -2,16 +2,21 @@
 
 #include <fmt/format.h>
 
-#include "client/connector.hpp"
+#include "client/messages.hpp"
 #include "protocol/step.hpp"
 
 namespace dspark::tools {
 
-BareConnection::BareConnection(const Target& target)
+BareConnection::BareConnection(const Target& target, bool for_steps)
     : geometry_(target.spec.geometry),
+      row_count_(for_steps ? std::min(geometry_.window, geometry_.max_rows) : 0),
       timeout_(target.timeout),
-      rows_(Mapping::anonymous(geometry_.window * geometry_.row_bytes())),
-      dialer_(target.endpoint, client::link_shape(geometry_, rows_.bytes())) {}
+      rows_(row_count_ * geometry_.row_bytes()),
+      dialer_(target.endpoint, for_steps ? client::link_shape(geometry_, rows_) : client::small_link_shape()) {}
+
+std::optional<protocol::Offer> BareConnection::ask_offer() {
+  return client::ask_offer(*link_, {Clock::now() + timeout_});
+}
 
 std::string BareConnection::connect() {
   transport::Dialed dialed = dialer_.dial(timeout_);
@@ -34,12 +39,12 @@ Duration BareConnection::ping() {
 }
 
 void BareConnection::cut_off_request(double share) {
-  const Bytes rows = rows_.bytes();
+  const Bytes rows = rows_;
   protocol::Step step{.head = {.entry_count = 1,
-                               .row_count = geometry_.window,
+                               .row_count = row_count_,
                                .row_bytes = static_cast<std::uint32_t>(geometry_.row_bytes())}};
-  step.entries[0] = {.flags = protocol::kNewGeneration, .row_count = geometry_.window, .anchor_pos = geometry_.window};
-  std::array<std::byte, protocol::kMaxStepPrefixBytes> prefix{};
+  step.entries[0] = {.flags = protocol::kNewGeneration, .row_count = row_count_, .anchor_pos = row_count_};
+  std::array<std::byte, protocol::max_step_prefix_bytes(1)> prefix{};
   const std::size_t table_bytes =
       protocol::write_step_prefix(step, MutableBytes(prefix).subspan(sizeof(protocol::Header)));
   // RDMA may deliver all of it before the kill. No session has the id 0, so it changes nothing even then.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "base/memory.hpp"
 #include "tools/target.hpp"
 #include "transport/client/dialer.hpp"
 
@@ -9,19 +8,23 @@ namespace dspark::tools {
 /// Connections that never say HELLO, and so leave the engine's session alone. Failures throw std::runtime_error.
 class BareConnection {
  public:
-  explicit BareConnection(const Target& target);
+  /// Only a connection `for_steps` needs the target's spec, and can cut off a request.
+  explicit BareConnection(const Target& target, bool for_steps = false);
 
   /// Gives the endpoint in use, and why better ones were passed over.
   std::string connect();
   /// The time of one round trip.
   Duration ping();
-  /// Sends this share of a STEP with one window of rows, and then kills the connection.
+  /// Nothing if the worker cannot tell.
+  std::optional<protocol::Offer> ask_offer();
+  /// Sends this share of a large STEP, and then kills the connection.
   void cut_off_request(double share);
 
  private:
   Geometry geometry_;
+  std::uint32_t row_count_;
   Duration timeout_;
-  Mapping rows_;
+  std::vector<std::byte> rows_;
   transport::Dialer dialer_;
   std::unique_ptr<transport::Link> link_;
   std::uint64_t last_seq_ = 0;

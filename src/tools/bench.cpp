@@ -17,7 +17,7 @@ struct Sample {
 };
 
 std::vector<Shape> usual_shapes(const Geometry& geometry) {
-  const std::uint32_t window = geometry.window;
+  const std::uint32_t window = std::min(geometry.window, geometry.max_rows);
   std::vector<Shape> shapes(1);
   for (Shape shape : {Shape{1, 1}, Shape{1, 6}, Shape{4, 5}, Shape{1, window}, Shape{4, window}}) {
     shape.rows = std::min(shape.rows, window);
@@ -67,7 +67,7 @@ class Decoders {
     position_ = spec_->geometry.window;
     for (const Ask& ask : asks_) {
       fill_rows(client_->append(ask.slot, 0, spec_->geometry.window), ask.slot);
-      require_drafts(*client_, client_->draft({&ask, 1}));
+      draft_caught_up(*client_, ask);
     }
   }
 
@@ -114,13 +114,18 @@ Shape Shape::parse(std::string_view text) {
 
 std::string Shape::name() const { return requests == 0 ? "ping" : fmt::format("{}x{}", requests, rows); }
 
-BenchReport bench(const Target& target, const BenchOptions& options) {
+BenchReport bench(Target target, const BenchOptions& options) {
+  BenchReport report;
+  {
+    // The client would keep trying until the timeout, where this says at once that nobody is there.
+    BareConnection connection(target);
+    report.endpoint = connection.connect();
+    target.spec = session_spec(target.given, connection.ask_offer());
+  }
   const Geometry& geometry = target.spec.geometry;
   const std::vector<Shape> shapes = options.shapes.empty() ? usual_shapes(geometry) : options.shapes;
   for (const Shape shape : shapes) require_fit(shape, target.spec);
 
-  // The client would keep trying until the timeout, where this says at once that nobody is there.
-  BenchReport report{BareConnection(target).connect()};
   for (const Shape shape : shapes) {
     if (shape.requests == 0) {
       BareConnection connection(target);

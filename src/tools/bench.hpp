@@ -42,6 +42,6 @@ struct BenchReport {
 };
 
 /// Throws std::runtime_error with the cause if any round fails.
-BenchReport bench(const Target& target, const BenchOptions& options);
+BenchReport bench(Target target, const BenchOptions& options);
 
 }  // namespace dspark::tools

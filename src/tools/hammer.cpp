@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/setting_error.hpp"
+#include "client/offer_fetcher.hpp"
 #include "tools/bare_connection.hpp"
 #include "tools/progress_line.hpp"
 #include "tools/rows.hpp"
@@ -20,6 +21,7 @@ namespace {
 using Slots = std::vector<std::uint32_t>;
 
 constexpr int kDecodeSteps = 3;
+constexpr std::uint32_t kMostReplacements = 64;
 constexpr std::uint64_t kCanaryText = 0;
 
 class Hammer {
@@ -29,7 +31,7 @@ class Hammer {
         options_(options),
         geometry_(target.spec.geometry),
         engine_(target, options.expect_hash),
-        connection_(target),
+        connection_(target, true),
         all_slots_(geometry_.max_slots) {
     std::iota(all_slots_.begin(), all_slots_.end(), 0);
   }
@@ -142,7 +144,7 @@ class Hammer {
 
   void oversubscribe() {
     admit_all();
-    for (std::uint32_t waiting = 2 * geometry_.max_slots; waiting > 0; --waiting) {
+    for (std::uint32_t waiting = std::min(2 * geometry_.max_slots, kMostReplacements); waiting > 0; --waiting) {
       const std::uint32_t slot = any_slot();
       engine_.release(slot);
       admit(slot);
@@ -184,7 +186,7 @@ class Hammer {
     }
   }
 
-  /// Always one whole window, alone in its step, so that a real model does the same arithmetic every time.
+  /// Always one whole window, alone in its steps, so that a real model does the same arithmetic every time.
   CheckedEngine::Tokens canary(std::uint32_t slot) {
     engine_.note("canary");
     engine_.admit(slot);
@@ -223,9 +225,12 @@ std::vector<Traffic> cycle_without(const std::set<Traffic>& skip) {
 
 }  // namespace
 
-HammerReport hammer(const Target& target, const HammerOptions& options) {
+HammerReport hammer(Target target, const HammerOptions& options) {
   using Verdict = HammerReport::Verdict;
   const std::vector<Traffic> cycle = cycle_without(options.skip);
+  const auto asked = client::OfferFetcher(target.endpoint, target.timeout).wait_until(Clock::now() + target.timeout);
+  if (!asked.answered) throw std::runtime_error(asked.detail);
+  target.spec = session_spec(target.given, asked.offer);
   if (target.spec.max_model_len < target.spec.geometry.window) {
     throw SettingError({"max_model_len"},
                        "the canary needs a whole window; give a max_model_len of at least the window");

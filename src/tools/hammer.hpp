@@ -39,6 +39,6 @@ struct HammerReport {
 };
 
 /// Throws std::runtime_error for bad options, or if it never gets a session.
-HammerReport hammer(const Target& target, const HammerOptions& options);
+HammerReport hammer(Target target, const HammerOptions& options);
 
 }  // namespace dspark::tools

@@ -11,7 +11,7 @@ ProbeReport time_pings(const Target& target, std::uint32_t count) {
   std::string endpoint = connection.connect();
   std::vector<Duration> times(count);
   for (Duration& time : times) time = connection.ping();
-  return {std::move(endpoint), Latency(std::move(times))};
+  return {std::move(endpoint), Latency(std::move(times)), connection.ask_offer()};
 }
 
 ProbeReport::Session draft_once(const Target& target) {
@@ -33,8 +33,9 @@ ProbeReport::Session draft_once(const Target& target) {
 
 }  // namespace
 
-ProbeReport probe(const Target& target, const ProbeOptions& options) {
+ProbeReport probe(Target target, const ProbeOptions& options) {
   ProbeReport report = time_pings(target, options.count);
+  target.spec = session_spec(target.given, report.offer);
   if (options.hello) report.session = draft_once(target);
   return report;
 }

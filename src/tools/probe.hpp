@@ -21,10 +21,12 @@ struct ProbeReport {
 
   std::string endpoint;
   Latency ping;
+  /// Nothing if the worker cannot tell.
+  std::optional<protocol::Offer> offer;
   std::optional<Session> session;
 };
 
 /// Throws std::runtime_error with the cause.
-ProbeReport probe(const Target& target, const ProbeOptions& options);
+ProbeReport probe(Target target, const ProbeOptions& options);
 
 }  // namespace dspark::tools

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.hpp"
+#include "protocol/spec_fields.hpp"
+#include "protocol/spec_json.hpp"
 
 namespace dspark::tools {
 namespace {
@@ -53,6 +55,16 @@ std::string histogram_text(const Latency& latency) {
   return text;
 }
 
+std::string offer_text(const protocol::Offer& offer) {
+  const Spec& spec = offer.spec;
+  std::string text;
+  protocol::for_each_field(
+      [&](const auto& field) { text += fmt::format("\n{:<16} {}", field.name, protocol::to_text(field.in(spec))); });
+  return text + fmt::format("\n{:<16}{}{}{}{}", "offers", spec.offers_greedy ? " greedy" : "",
+                            spec.offers_sampling ? " sampled" : "", spec.offers_margins ? " margins" : "",
+                            offer.accepts_smaller_window ? " smaller-windows" : "");
+}
+
 std::string_view name_of(HammerReport::Verdict verdict) {
   return std::array{"clean", "corrupt", "bad_baseline", "worker_lost"}.at(static_cast<std::size_t>(verdict));
 }
@@ -64,6 +76,7 @@ std::string to_text(const ProbeReport& report) {
   for (const auto& [name, fraction] : kQuantiles) {
     text += fmt::format("  {} {:.1f}", name, report.ping.quantile_us(fraction));
   }
+  if (report.offer) text += offer_text(*report.offer);
   if (!report.session) return text + '\n';
   return text + fmt::format("\ndrafted [{}] in {} us of the worker's time\n{}\n", fmt::join(report.session->ids, ", "),
                             report.session->worker_us, dump(parse_stats(report.session->stats_json), 2));
@@ -71,6 +84,7 @@ std::string to_text(const ProbeReport& report) {
 
 std::string to_json(const ProbeReport& report) {
   Json json = {{"endpoint", report.endpoint}, {"pings", report.ping.count()}, {"ping_us", quantiles_json(report.ping)}};
+  if (report.offer) json.update(Json(protocol::offer_to_json(*report.offer)));
   if (const auto& session = report.session) {
     json["draft"] = {{"ids", session->ids}, {"confidences", session->confidences}, {"worker_us", session->worker_us}};
     json["stats"] = parse_stats(session->stats_json);

@@ -1,6 +1,7 @@
 #include "worker/dispatcher.hpp"
 
 #include "base/text.hpp"
+#include "protocol/spec_json.hpp"
 #include "worker/stats.hpp"
 
 namespace dspark::worker {
@@ -21,8 +22,8 @@ Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures,
       figures_(&figures),
       health_(&health),
       name_(std::move(name)),
-      machine_(drafter.spec(), name_, figures.counters),
-      injector_(machine_.spec().geometry, std::move(faults)),
+      machine_({drafter.spec(), drafter.accepts_smaller_window()}, name_, figures.counters),
+      injector_(machine_.offer().spec.geometry, std::move(faults)),
       incarnation_(drafter.incarnation()) {}
 
 /// Every call to the drafter goes through here, so that the watchdog can time it. False if it threw.
@@ -63,8 +64,11 @@ void Dispatcher::handle(const Request& request) {
     case Next::render_stats:
       reply_bytes = write_stats(begun.request, request.reply);
       break;
+    case Next::render_spec:
+      reply_bytes = write_spec(header, request.reply);
+      break;
     case Next::send:
-      if (begun.reset_slots != 0) call_drafter(received, [&] { reset_slots(begun.reset_slots); });
+      if (!begun.reset_slots.empty()) call_drafter(received, [&] { reset_slots(begun.reset_slots); });
       if (header.op == protocol::Op::hello) log_refused_hello(begun.status, body);
       break;
   }
@@ -79,19 +83,20 @@ bool Dispatcher::drafter_is_ready(Time now) {
     if (incarnation == 0) return;
     if (incarnation != incarnation_) {
       const Spec spec = drafter_->spec();
-      if (spec.geometry != machine_.spec().geometry) throw std::runtime_error("it came back with another geometry");
+      if (spec.geometry != machine_.offer().spec.geometry)
+        throw std::runtime_error("it came back with another geometry");
       machine_.forget_windows(spec);
     }
     restarted = std::exchange(incarnation_, incarnation) != incarnation;
     ready = true;
   });
   if (restarted) health_->restarted();
-  if (restarted && machine_.session()) tell_drafter_of_session(0, now);
+  if (restarted && machine_.session()) tell_drafter_of_session({}, now);
   return ready;
 }
 
 /// A session that the drafter does not take is ended, so that the next HELLO starts afresh.
-bool Dispatcher::tell_drafter_of_session(std::uint32_t slots_to_reset, Time now) {
+bool Dispatcher::tell_drafter_of_session(const protocol::SlotSet& slots_to_reset, Time now) {
   const bool told = call_drafter(now, [&] {
     reset_slots(slots_to_reset);
     drafter_->begin_session(machine_.session()->max_model_len, machine_.session()->mode);
@@ -116,8 +121,8 @@ void Dispatcher::note_holder(const Request& request, bool by_hello) {
   figures_->engine_scheme.set(static_cast<std::uint64_t>(request.scheme) + 1);
 }
 
-void Dispatcher::reset_slots(std::uint32_t slots) {
-  for (; slots != 0; slots &= slots - 1) drafter_->reset(static_cast<std::uint32_t>(std::countr_zero(slots)));
+void Dispatcher::reset_slots(const protocol::SlotSet& slots) {
+  slots.for_each([this](std::uint32_t slot) { drafter_->reset(slot); });
 }
 
 std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, Bytes body, const Request& request, Time now) {
@@ -128,7 +133,7 @@ std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, Bytes bo
     return seal_reply(begun.request, FrameStatus::internal, 0, request.reply);
   }
   log_session_("client \"{}\" {} a {} session over {}://", printable(unpadded(hello.name)),
-               begun.reset_slots != 0 ? "began" : "resumed", mode == Mode::sampled ? "sampled" : "greedy",
+               begun.reset_slots.empty() ? "resumed" : "began", mode == Mode::sampled ? "sampled" : "greedy",
                to_string(request.scheme));
   return begun.reply_bytes;
 }
@@ -147,10 +152,10 @@ std::size_t Dispatcher::draft(const StateMachine::Begun& begun, MutableBytes rep
 
   if (!batch.entries.empty()) {
     using Result = DrafterHealth::StepResult;
-    const bool served = std::popcount(finished.reset_slots) < std::ssize(batch.entries);
+    const bool served = finished.failed_entries < batch.entries.size();
     health_->step_ended(failed ? Result::threw : served ? Result::some_entry_served : Result::every_entry_failed);
   }
-  if (finished.reset_slots != 0) {
+  if (finished.failed_entries > 0) {
     if (!failed) log_drafter_("an entry was answered INTERNAL: {}", finished.fault);
     ask_drafter_health();
     call_drafter(now, [&] { reset_slots(finished.reset_slots); });
@@ -164,6 +169,12 @@ std::size_t Dispatcher::write_stats(const protocol::Header& request, MutableByte
   std::string json = render_stats(*figures_, name_, Clock::now() - started_, drafter_stats_);
   if (json.size() > body.size()) json = render_stats(*figures_, name_, Clock::now() - started_, {});
   copy_bytes(std::as_bytes(std::span(json)), body);
+  return seal_reply(request, FrameStatus::ok, json.size(), reply);
+}
+
+std::size_t Dispatcher::write_spec(const protocol::Header& request, MutableBytes reply) const {
+  const std::string json = protocol::offer_to_json(machine_.offer()).dump();
+  copy_bytes(std::as_bytes(std::span(json)), reply.subspan(sizeof request));
   return seal_reply(request, FrameStatus::ok, json.size(), reply);
 }
 
@@ -195,22 +206,11 @@ std::string Dispatcher::stats() {
 }
 
 void Dispatcher::log_refused_hello(FrameStatus status, Bytes body) {
-  const Spec& spec = machine_.spec();
-  const auto hello = body.size() < sizeof(protocol::Hello) ? protocol::Hello{} : load<protocol::Hello>(body);
-  const protocol::HelloVerdict verdict = protocol::judge_hello(body, spec);
-  std::string cause;
-  if (status == FrameStatus::internal) {
-    cause = "the drafter is restarting";
-  } else if (status == FrameStatus::identity_mismatch) {
-    const bool main = hello.identity != spec.identity;
-    cause = fmt::format("its {} is {} and ours is {}; if the weights do match, start the worker with its value",
-                        verdict.field, to_hex(main ? hello.identity : hello.markov_identity),
-                        to_hex(main ? spec.identity : spec.markov_identity));
-  } else if (verdict.status == status) {
-    cause = fmt::format("it has {} for {}, and this worker has {}", verdict.asked, verdict.field, verdict.offered);
-  } else {
+  const protocol::Hello hello = protocol::read_hello(body);
+  std::string cause =
+      status == FrameStatus::internal ? "the drafter is restarting" : protocol::explain_refusal(body, machine_.offer());
+  if (cause.empty())
     cause = status == FrameStatus::stale_seq ? "its seq is not above the session's last" : "its session id is 0";
-  }
   log_refusal_("refused the HELLO of \"{}\" with {}: {}", printable(unpadded(hello.name)), to_string(status), cause);
 }
 

@@ -29,13 +29,14 @@ class Dispatcher {
   bool call_drafter(Time now, Call call);
   /// False while it is restarting. If it has restarted, the state machine and the drafter catch up with that.
   bool drafter_is_ready(Time now);
-  bool tell_drafter_of_session(std::uint32_t slots_to_reset, Time now);
+  bool tell_drafter_of_session(const protocol::SlotSet& slots_to_reset, Time now);
   void ask_drafter_health();
   void note_holder(const Request& request, bool by_hello);
-  void reset_slots(std::uint32_t slots);
+  void reset_slots(const protocol::SlotSet& slots);
   std::size_t begin_session(const StateMachine::Begun& begun, Bytes body, const Request& request, Time now);
   std::size_t draft(const StateMachine::Begun& begun, MutableBytes reply, Time received);
   std::size_t write_stats(const protocol::Header& request, MutableBytes reply);
+  std::size_t write_spec(const protocol::Header& request, MutableBytes reply) const;
   void fetch_drafter_stats();
   void log_refused_hello(FrameStatus status, Bytes body);
 

@@ -29,7 +29,7 @@ std::optional<std::size_t> Injector::refuse(const protocol::Header& request, con
   Faults::Refusal& refusal = request.op == protocol::Op::hello ? faults_.hello : faults_.step;
   if (!fires(refusal.times)) return {};
   const bool describes_worker = request.op == protocol::Op::hello && refusal.status <= FrameStatus::config_mismatch;
-  store(reply, sizeof request, machine.hello_reply());
+  store(reply, sizeof request, machine.hello_reply({}));
   return seal_reply(request, refusal.status, describes_worker ? sizeof(protocol::HelloReply) : 0, reply);
 }
 
@@ -64,7 +64,7 @@ void Injector::report_entries(const protocol::Step& step) const {
 /// Leaves a reply that is consistent in every other way, so that a client's handling of the status is what is tested.
 void Injector::override_entries(const StateMachine& machine, MutableBytes body) {
   const protocol::Step& step = machine.step();
-  const Geometry& geometry = machine.spec().geometry;
+  const Geometry& geometry = machine.geometry();
   protocol::parse_step_reply(body, step, geometry, scratch_);
   bool hit = false;
   for (std::size_t i = 0; i < step.size(); ++i) {

@@ -11,11 +11,8 @@ namespace dspark::worker {
 
 using protocol::Op;
 
-StateMachine::StateMachine(Spec spec, std::string_view name, Counters& counters)
-    : spec_(std::move(spec)),
-      hello_reply_(protocol::make_hello_reply(spec_, name)),
-      counters_(&counters),
-      reply_(spec_.geometry) {}
+StateMachine::StateMachine(protocol::Offer offer, std::string_view name, Counters& counters)
+    : offer_(std::move(offer)), geometry_(offer_.spec.geometry), name_(name), counters_(&counters), reply_(geometry_) {}
 
 StateMachine::Begun StateMachine::begin(const std::optional<protocol::Message>& message, MutableBytes reply,
                                         bool drafter_restarting) {
@@ -29,15 +26,25 @@ StateMachine::Begun StateMachine::begin(const std::optional<protocol::Message>& 
   if (begun.status != FrameStatus::ok) count_refusal(begun.request.op, begun.status);
   if (begun.next == Next::draft) return begun;
 
-  const bool describes_worker = begun.request.op == Op::hello && begun.status <= FrameStatus::config_mismatch;
-  if (describes_worker) store(reply, sizeof(protocol::Header), hello_reply_);
-  begun.reply_bytes = seal_reply(begun.request, begun.status, describes_worker ? sizeof hello_reply_ : 0, reply);
+  const bool describes_worker =
+      message && begun.request.op == Op::hello && begun.status <= FrameStatus::config_mismatch;
+  const std::size_t body_bytes =
+      describes_worker ? write_hello_reply(message->body, begun.status, reply.subspan(sizeof(protocol::Header))) : 0;
+  begun.reply_bytes = seal_reply(begun.request, begun.status, body_bytes, reply);
   return begun;
+}
+
+std::size_t StateMachine::write_hello_reply(Bytes request_body, FrameStatus status, MutableBytes body) const {
+  store(body, 0, hello_reply(protocol::read_hello(request_body)));
+  if (status != FrameStatus::ok || !session_ || session_->extensions == 0) return sizeof(protocol::HelloReply);
+  store(body, sizeof(protocol::HelloReply), protocol::ExtensionsReply{session_->extensions, windows_kept_ ? 1U : 0U});
+  return sizeof(protocol::HelloReply) + sizeof(protocol::ExtensionsReply);
 }
 
 FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begun) {
   const Op op = request_.op;
-  if (op == Op::ping) return FrameStatus::ok;
+  if (op == Op::spec) begun.next = Next::render_spec;
+  if (op == Op::ping || op == Op::spec) return FrameStatus::ok;
   if (drafter_restarting && needs_drafter(op)) return FrameStatus::internal;
   if (op == Op::hello) return greet(body, begun);
   if (op != Op::step && op != Op::reset && op != Op::stats) return FrameStatus::unsupported_op;
@@ -53,19 +60,24 @@ FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begu
 }
 
 FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
-  if (const FrameStatus status = protocol::judge_hello(body, spec_).status; status != FrameStatus::ok) return status;
+  if (const FrameStatus status = protocol::judge_hello(body, offer_); status != FrameStatus::ok) return status;
   if (request_.session == 0) return FrameStatus::malformed;
-  if (session_ && session_->id == request_.session) {
-    if (request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
-    counters_->rehellos.add();
-  } else {
-    slots_.fill({});
-    begun.reset_slots = ~0U >> (kMaxSlots - spec_.geometry.max_slots);
-    counters_->new_sessions.add();
-    counters_->session.set(request_.session);
-  }
+  const bool same_session = session_ && session_->id == request_.session;
+  if (same_session && request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
+  (same_session ? counters_->rehellos : counters_->new_sessions).add();
+  counters_->session.set(request_.session);
+
   const auto hello = load<protocol::Hello>(body);
-  session_ = {request_.session, request_.seq, hello.max_model_len, Mode{hello.sample_mode}};
+  const bool keeps_slots = same_session && hello.window == geometry_.window;
+  if (!keeps_slots) {
+    slots_.fill({});
+    begun.reset_slots = protocol::SlotSet::first(offer_.spec.geometry.max_slots);
+  }
+  windows_kept_ = keeps_slots && !session_->lost_windows;
+  geometry_.window = hello.window;
+  geometry_.max_slots = offer_.max_slots(hello.extensions);
+  session_ = {request_.session, request_.seq, hello.max_model_len, Mode{hello.sample_mode},
+              hello.extensions & protocol::kAllExtensions};
   begun.in_session = true;
   begun.next = Next::begin_session;
   return FrameStatus::ok;
@@ -73,10 +85,11 @@ FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
 
 FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
   if (body.size() != sizeof(std::uint32_t)) return FrameStatus::malformed;
-  begun.reset_slots = load<std::uint32_t>(body) & (~0U >> (kMaxSlots - spec_.geometry.max_slots));
-  for (std::uint32_t slot = 0; slot < kMaxSlots; ++slot) {
-    if (((begun.reset_slots >> slot) & 1U) != 0) slots_[slot] = {};
-  }
+  protocol::SlotSet{{load<std::uint32_t>(body)}}.for_each([&](std::uint32_t slot) {
+    if (slot >= geometry_.max_slots) return;
+    slots_[slot] = {};
+    begun.reset_slots.insert(slot);
+  });
   counters_->resets.add();
   return FrameStatus::ok;
 }
@@ -84,15 +97,22 @@ FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
 FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   counters_->step_frames.add();
   const bool sampled = session_->mode == Mode::sampled;
-  const FrameStatus status = protocol::parse_step(body, spec_.geometry, sampled, step_);
+  const FrameStatus status =
+      protocol::parse_step(body, geometry_, {sampled, (session_->extensions & protocol::kReleases) != 0}, step_);
   if (status != FrameStatus::ok) return status;
   counters_->steps.add();
   counters_->rows.add(step_.head.row_count);
 
-  const bool margins = (step_.head.flags & protocol::kMargins) != 0 && spec_.offers_margins;
+  step_.released.for_each([&](std::uint32_t slot) {
+    if (slot >= geometry_.max_slots) return;
+    slots_[slot].range = {};
+    begun.reset_slots.insert(slot);
+  });
+
+  const bool margins = (step_.head.flags & protocol::kMargins) != 0 && offer_.spec.offers_margins;
   reply_.head = {.step_id = step_.head.step_id,
                  .entry_count = step_.head.entry_count,
-                 .num_spec = static_cast<std::uint16_t>(spec_.geometry.num_spec),
+                 .num_spec = static_cast<std::uint16_t>(geometry_.num_spec),
                  .flags = (margins ? protocol::kMargins : 0U) | (sampled ? protocol::kSampled : 0U)};
   protocol::clear(reply_.drafts.view(0, step_.size(), sampled));
   batch_ = {.step_id = step_.head.step_id, .want_margins = margins, .rows = step_.rows};
@@ -114,28 +134,27 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
 }
 
 [[gnu::always_inline]] inline EntryStatus StateMachine::apply(const protocol::StepEntry& entry,
-                                                              std::uint32_t& reset_slots) {
-  const Geometry& geometry = spec_.geometry;
+                                                              protocol::SlotSet& reset_slots) {
   Slot& slot = slots_[entry.slot];
   if (slot.generation && protocol::is_newer(*slot.generation, entry.generation)) return EntryStatus::stale_generation;
 
   const bool valid =
-      entry.row_count <= geometry.window && entry.anchor_pos >= 0 && entry.anchor_pos <= session_->max_model_len &&
+      entry.row_count <= geometry_.window && entry.anchor_pos >= 0 && entry.anchor_pos <= session_->max_model_len &&
       (entry.row_count == 0 || (entry.first_pos >= 0 && entry.first_pos == entry.anchor_pos - entry.row_count)) &&
       ((entry.flags & protocol::kNeedDraft) == 0 ||
-       static_cast<std::uint32_t>(entry.anchor_token) < geometry.vocab_size);
+       static_cast<std::uint32_t>(entry.anchor_token) < geometry_.vocab_size);
   if (!valid) return EntryStatus::bad_entry;
 
   if (slot.generation != entry.generation || (entry.flags & protocol::kNewGeneration) != 0) {
     slot = {entry.generation, {}};
-    reset_slots |= 1U << entry.slot;
+    reset_slots.insert(entry.slot);
   } else if (entry.verified > 0 && entry.row_count > 0 && entry.row_count - 1 <= entry.verified) {
     counters_->verified_rounds.add();
     counters_->accepted_drafts.add(entry.row_count - 1);
   }
 
   const auto range = entry.row_count > 0
-                         ? protocol::with_rows(slot.range, {entry.first_pos, entry.anchor_pos}, geometry.window)
+                         ? protocol::with_rows(slot.range, {entry.first_pos, entry.anchor_pos}, geometry_.window)
                          : protocol::rolled_back(slot.range, entry.anchor_pos);
   slot.range = range.value_or(Range{});
   return range ? EntryStatus::ok : EntryStatus::bad_entry;
@@ -150,7 +169,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
                                           .slot = entry.slot,
                                           .first_row = first_row,
                                           .row_count = entry.row_count,
-                                          .wanted = entry.drafts_wanted(spec_.geometry.num_spec),
+                                          .wanted = entry.drafts_wanted(geometry_.num_spec),
                                           .anchor_token = entry.anchor_token};
   if (step_.sampled() && added.wanted > 0) {
     const protocol::SampleRecord& record = step_.records[index];
@@ -165,7 +184,7 @@ StateMachine::Finished StateMachine::finish(bool drafter_failed, Timing timing, 
   Finished finished;
   if (batch_.entries.size() < step_.size()) spread_results();
   for (std::size_t i = 0; i < batch_.entries.size(); ++i) settle_entry(i, drafter_failed, finished);
-  if (finished.reset_slots != 0) counters_->internal_errors.add();
+  if (finished.failed_entries > 0) counters_->internal_errors.add();
 
   reply_.head.work_us = timing.work_us;
   reply_.head.total_us = timing.total_us;
@@ -192,12 +211,13 @@ void StateMachine::spread_results() {
 
   const std::string_view fault = drafter_failed || drafts.failed[0] != 0
                                      ? "the drafter failed it"
-                                     : protocol::find_fault(drafts, wanted, spec_.geometry.vocab_size);
+                                     : protocol::find_fault(drafts, wanted, geometry_.vocab_size);
   if (!fault.empty()) {
     protocol::clear(reply_.drafts_of(index));
     answer.status = EntryStatus::internal;
     slots_[entry.slot].range = {};
-    finished.reset_slots |= 1U << entry.slot;
+    finished.reset_slots.insert(entry.slot);
+    ++finished.failed_entries;
     finished.fault = fault;
     counters_->failed_entries.add();
     return;
@@ -208,7 +228,7 @@ void StateMachine::spread_results() {
   if (entry.wanted == 0) return;
   counters_->drafted_requests.add();
   counters_->n_out[entry.wanted].add();
-  if (protocol::is_partial(entry.range.size(), entry.anchor_pos, spec_.geometry.window)) {
+  if (protocol::is_partial(entry.range.size(), entry.anchor_pos, geometry_.window)) {
     answer.status = EntryStatus::partial_window;
     counters_->partial_windows.add();
   }
@@ -216,13 +236,13 @@ void StateMachine::spread_results() {
 
 void StateMachine::forget_windows(const Spec& spec) {
   for (Slot& slot : slots_) slot.range = {};
-  const bool session_stands = session_ && spec.identity == spec_.identity &&
-                              spec.markov_identity == spec_.markov_identity &&
+  const bool session_stands = session_ && spec.identity == offer_.spec.identity &&
+                              spec.markov_identity == offer_.spec.markov_identity &&
                               spec.max_model_len >= session_->max_model_len &&
                               (session_->mode == Mode::sampled ? spec.offers_sampling : spec.offers_greedy);
   if (!session_stands) end_session();
-  spec_ = spec;
-  hello_reply_ = protocol::make_hello_reply(spec_, unpadded(hello_reply_.name));
+  if (session_) session_->lost_windows = true;
+  offer_.spec = spec;
 }
 
 void StateMachine::count_refusal(Op op, FrameStatus status) {

@@ -19,6 +19,8 @@ class StateMachine {
     begin_session,
     /// The caller writes the STATS body and seals the reply.
     render_stats,
+    /// The same for SPEC.
+    render_spec,
     /// The caller gives `batch()` to the drafter, unless it is empty, and calls `finish`.
     draft,
   };
@@ -29,8 +31,8 @@ class StateMachine {
     std::size_t reply_bytes = 0;
     /// The message belongs to the session, so its connection is now the holder.
     bool in_session = false;
-    /// A bit for each slot that the drafter must forget first.
-    std::uint32_t reset_slots = 0;
+    /// The slots that the drafter must forget first.
+    protocol::SlotSet reset_slots;
   };
   struct Timing {
     std::uint32_t work_us = 0;
@@ -39,11 +41,12 @@ class StateMachine {
   struct Finished {
     std::size_t reply_bytes = 0;
     /// The slots whose entries failed, which the drafter must forget, and why the last of them did.
-    std::uint32_t reset_slots = 0;
+    protocol::SlotSet reset_slots;
+    std::size_t failed_entries = 0;
     std::string_view fault;
   };
 
-  StateMachine(Spec spec, std::string_view name, Counters& counters);
+  StateMachine(protocol::Offer offer, std::string_view name, Counters& counters);
 
   /// `message` is nothing if its header was not valid.
   /// With `drafter_restarting`, HELLO and STEP are answered INTERNAL and change nothing.
@@ -60,10 +63,17 @@ class StateMachine {
     std::uint64_t last_seq = 0;
     std::uint32_t max_model_len = 0;
     Mode mode = Mode::greedy;
+    std::uint32_t extensions = 0;
+    /// The drafter has restarted since the last HELLO.
+    bool lost_windows = false;
   };
   [[nodiscard]] const std::optional<Session>& session() const { return session_; }
-  [[nodiscard]] const Spec& spec() const { return spec_; }
-  [[nodiscard]] const protocol::HelloReply& hello_reply() const { return hello_reply_; }
+  [[nodiscard]] const protocol::Offer& offer() const { return offer_; }
+  /// The worker's, with the session's window and limit on slots.
+  [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] protocol::HelloReply hello_reply(const protocol::Hello& asked) const {
+    return protocol::make_hello_reply(offer_, name_, asked);
+  }
   /// The last STEP that was well formed.
   [[nodiscard]] const protocol::Step& step() const { return step_; }
 
@@ -74,29 +84,34 @@ class StateMachine {
   };
 
   FrameStatus route(Bytes body, bool drafter_restarting, Begun& begun);
+  std::size_t write_hello_reply(Bytes request_body, FrameStatus status, MutableBytes body) const;
   FrameStatus greet(Bytes body, Begun& begun);
   FrameStatus reset(Bytes body, Begun& begun);
   FrameStatus begin_step(Bytes body, Begun& begun);
-  EntryStatus apply(const protocol::StepEntry& entry, std::uint32_t& reset_slots);
+  EntryStatus apply(const protocol::StepEntry& entry, protocol::SlotSet& reset_slots);
   void add_to_batch(std::size_t index, std::uint32_t first_row);
   void spread_results();
   void settle_entry(std::size_t batch_index, bool drafter_failed, Finished& finished);
   void count_refusal(protocol::Op op, FrameStatus status);
 
-  Spec spec_;
-  protocol::HelloReply hello_reply_;
+  protocol::Offer offer_;
+  Geometry geometry_;
+  std::string name_;
   Counters* counters_;
   std::optional<Session> session_;
-  std::array<Slot, kMaxSlots> slots_;
+  std::array<Slot, kMaxExtendedSlots> slots_;
+
+  /// Of the last HELLO that was accepted.
+  bool windows_kept_ = false;
 
   // The step between `begin` and `finish`.
   protocol::Header request_;
   protocol::Step step_;
   protocol::StepReply reply_;
   Batch batch_;
-  std::array<Entry, kMaxSlots> batch_entries_;
+  std::array<Entry, kMaxExtendedSlots> batch_entries_;
   /// Where each entry of the batch is in the step, which may also have refused ones.
-  std::array<std::uint8_t, kMaxSlots> step_index_{};
+  std::array<std::uint8_t, kMaxExtendedSlots> step_index_{};
 };
 
 }  // namespace dspark::worker

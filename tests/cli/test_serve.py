@@ -24,7 +24,7 @@ from support.worker import DSPARKD, SMALL, Worker, run
         ("--spin-ms nan", "give a number"),
         ("--log-level loud", "debug, info"),
         ("--inject status=ok", "stale_seq"),
-        ("--inject entry=internal@32", "0 to 31"),
+        ("--inject entry=internal@256", "0 to 255"),
         ("--inject drop:twice", "drop[:once]"),
     ],
 )
@@ -46,8 +46,8 @@ def refusal(*flags):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--max-rows 127", "at least 128"),
-        ("--max-slots 33", "from 1 to 32"),
+        ("--max-rows 0", "at least 1"),
+        ("--max-slots 257", "from 1 to 256"),
         ("--max-rows 100000", "lower max_rows (see --max-rows)"),
         ("--vocab-size 1000", "--noise-token"),
         ("--max-model-len 0", "--max-model-len"),

@@ -11,8 +11,8 @@ namespace {
 
 class Recovery : public Rig {
  protected:
-  /// One decode round fails in this way, and the next replays the whole window.
-  void expect_failure_then_resync(Faults faults, Outcome outcome) {
+  /// One decode round fails in this way, and the next replays the whole window, or just the rows that were in doubt.
+  void expect_failure_then_resync(Faults faults, Outcome outcome, bool whole = true) {
     client->admit(0);
     write(0, 12, 20);
     expect_true_drafts(0, {12, 20});
@@ -28,7 +28,9 @@ class Recovery : public Rig {
     write(0, 21, 22);
     expect_true_drafts(0, {14, 22});
     const SeenEntry resync = drafter->take_seen().back();
-    EXPECT_TRUE(resync.new_generation && resync.resync && resync.row_count == 8);
+    EXPECT_TRUE(resync.resync);
+    EXPECT_EQ(resync.new_generation, whole);
+    EXPECT_EQ(resync.row_count, whole ? 8 : 2);
     EXPECT_EQ(resync.generation, generation);
     client->release(0);
   }
@@ -71,6 +73,7 @@ TEST_F(Recovery, ALateReplyNeverReachesALaterRound) {
 
     drafter->hold(false);
     await_connection();
+    client->set_deadlines(kPatience, kPatience);
     write(0, end + 1, end + 2);
     end += 2;
     expect_true_drafts(0, {end - 8, end});
@@ -115,9 +118,11 @@ TEST_F(Recovery, PrefillAndResyncHaveTheLongerDeadline) {
 
   drafter->hold(true);
   EXPECT_EQ(draft(ask(0)).outcome, Outcome::timeout);
+  EXPECT_THAT(std::string(client->status().last_failure), HasSubstr("raise deadline"));
   drafter->hold(false);
   await_connection();
-  expect_true_drafts(0, {12, 20});
+  write(0, 20, 27);
+  expect_true_drafts(0, {19, 27});
 }
 
 TEST_F(Recovery, ARefusedStepIsFollowedByAResync) {
@@ -145,7 +150,7 @@ TEST_F(Recovery, ADroppedConnectionOrABadReplyIsFollowedByAResync) {
   using Reply = std::vector<std::byte>;
   constexpr std::size_t kSeqAt = 8, kStepIdAt = 32, kGenerationAt = 68, kIdAt = 72, kConfidenceAt = 92;
   start();
-  expect_failure_then_resync({.drop = Times::once}, Outcome::disconnected);
+  expect_failure_then_resync({.drop = Times::once}, Outcome::disconnected, false);
   for (const std::size_t at : {kSeqAt, kStepIdAt, kGenerationAt, kIdAt, kConfidenceAt}) {
     expect_failure_then_resync({.edit_reply = [at](Reply& reply) { store(reply, at, -1); }}, Outcome::bad_reply);
   }
@@ -239,8 +244,12 @@ TEST_F(Recovery, AMismatchDisablesTheClientAndSaysWhy) {
   start_client("o1tcp://", "?max_req=300");
   expect_disabled("max_req is too small");
   options.spec.identity[0] = 1;
+  options.spec.geometry.noise_token = 9;
+  options.spec.geometry.taps = {1, 2, 3};
   start_client();
-  expect_disabled("identity_mismatch");
+  expect_disabled(
+      "identity_mismatch: taps is 1,2,3 here and 37,38,39 on the worker; noise_token is 9 here and 0 on the worker; "
+      "identity is 01");
 }
 
 TEST(Backoff, DoublesFrom50MsTo2SWithJitterAndStartsAgainAfterASession) {
@@ -248,9 +257,11 @@ TEST(Backoff, DoublesFrom50MsTo2SWithJitterAndStartsAgainAfterASession) {
       {}, []() -> transport::Dialed { throw std::runtime_error("refused"); }, 1);
   for (int outage = 0; outage < 2; ++outage) {
     connector.take_over({});
+    EXPECT_EQ(connector.pause(), 0ms);
     std::set<Duration> pauses;
     for (const int longest_ms : {50, 100, 200, 400, 800, 1600, 2000, 2000, 2000}) {
-      const Duration pause = connector.attempt().pause;
+      connector.attempt();
+      const Duration pause = connector.pause();
       EXPECT_LE(pause, longest_ms * 1000us);
       EXPECT_GE(pause, longest_ms * 750us);
       EXPECT_TRUE(pauses.insert(pause).second);

@@ -35,7 +35,7 @@ TEST_F(Rounds, SendOnlyNewRowsAndRaiseTheGenerationOnlyForANewRequest) {
   expect_true_drafts(1, {8003, 8011});
   write(1, 8009, 8010);
   expect_true_drafts(1, {8003, 8010});
-  EXPECT_THAT(wire(), ElementsAre("1: 0+8 new store", "1: 8000+8", "1: 8008+3", "1: 8009+1"));
+  EXPECT_THAT(wire(), ElementsAre("1: 0+8 new store", "1: 8000+8 new", "1: 8008+3", "1: 8009+1"));
 
   draft(ask(1));
   client->release(1);
@@ -99,7 +99,7 @@ TEST_F(Rounds, BadOptionsAreRefusedBeforeAnyHello) {
   EXPECT_THAT(refused([](auto& bad) { bad.connect_timeout = 0ms; }), HasSubstr("connect_timeout"));
   EXPECT_THAT(refused([](auto& bad) { bad.spin = -1ms; }), HasSubstr("spin"));
   EXPECT_THAT(refused([](auto& bad) { bad.spec.max_model_len = 0; }), HasSubstr("max_model_len"));
-  EXPECT_THAT(refused([](auto& bad) { bad.spec.geometry.max_rows = 7; }), HasSubstr("below the window"));
+  EXPECT_THAT(refused([](auto& bad) { bad.spec.geometry.max_rows = 0; }), HasSubstr("max_rows is 0"));
   EXPECT_THAT(refused([](auto& bad) { bad.endpoint = "http://127.0.0.1:1"; }), HasSubstr("no scheme"));
   EXPECT_THAT(refused([](auto& bad) { bad.endpoint += "?speed=9"; }), HasSubstr("no endpoint option"));
   EXPECT_THAT(complaint<ConfigError>([&] { client->set_deadlines(0ms, 1ms); }), HasSubstr("deadline is 0"));
@@ -268,6 +268,46 @@ TEST_F(Rounds, WindowsThatExceedTheRowLimitTakeTurns) {
   }
   EXPECT_THAT(served, ElementsAre(1, 2, 3));
   EXPECT_EQ(counter("capacity_steps"), 0);
+}
+
+TEST_F(Rounds, AWindowAboveTheClientsOwnRowLimitGoesInPieces) {
+  start_worker();
+  options.spec.geometry.max_rows = 3;
+  start_client();
+  await_connection();
+  client->admit(0);
+  write(0, 12, 20);
+  for (int round = 0; round < 2; ++round) EXPECT_EQ(draft(ask(0)).outcome, Outcome::deferred);
+  expect_true_drafts(0, {12, 20});
+  EXPECT_THAT(wire(), ElementsAre("0: 12+3 new store", "0: 15+3 store", "0: 18+2"));
+}
+
+TEST_F(Rounds, AllOf256SlotsDraftInOneRound) {
+  options.spec.geometry.max_slots = 256;
+  options.spec.geometry.max_rows = 2048;
+  options.mode = Mode::sampled;
+  start();
+  std::vector<Ask> asks;
+  for (std::uint32_t slot = 0; slot < 256; ++slot) {
+    client->admit(slot);
+    write(slot, 0, 8);
+    asks.push_back(ask(slot));
+  }
+  const Round& round = client->draft(asks);
+  for (std::uint32_t slot = 0; slot < 256; ++slot) expect_true(round.drafts[slot], slot, {0, 8});
+}
+
+TEST_F(Rounds, AClientCanAskForTheSpecAndLowerItsLimits) {
+  start_worker();
+  const Geometry workers = std::exchange(options.spec, {}).geometry;
+  options.ask_for_spec = {.hidden = 8, .max_slots = 2};
+  start_client();
+  await_connection();
+  ASSERT_NE(client->spec(), nullptr);
+  options.spec = *client->spec();
+  EXPECT_EQ(options.spec.geometry.window, workers.window);
+  EXPECT_EQ(options.spec.geometry.max_slots, 2);
+  begin_request(1);
 }
 
 TEST_F(Rounds, EachKindOfTcpEndpointDrafts) {

@@ -12,6 +12,7 @@ class SimulatedWorld::Link final : public transport::Link {
   Link(SimulatedWorld& world, MessageLimits limits)
       : transport::Link(Scheme::custom, limits), world_(&world), sends_itself_(world.dice_.one_in(2)) {
     connection_->worker_life = world.worker_life_;
+    connection_->connections_life = world.connections_life_;
   }
 
   bool begin(const transport::Call& call) override {
@@ -36,7 +37,7 @@ class SimulatedWorld::Link final : public transport::Link {
   bool wait_to_receive(const transport::Deadline& /*deadline*/) override { return false; }
   [[nodiscard]] Bytes reply() const override { return connection_->reply; }
   [[nodiscard]] bool has_hung_up() const override {
-    return world_->now_ >= connection_->cut_at || connection_->worker_life != world_->worker_life_;
+    return world_->now_ >= connection_->cut_at || connection_->connections_life != world_->connections_life_;
   }
   /// A request that has left may still arrive.
   void kill() override { connection_->cut_at = world_->now_; }
@@ -62,6 +63,14 @@ class SimulatedWorld::UnreliableDrafter final : public Drafter {
   void step(const Batch& batch) override {
     if (world_->mishap("drafter fails", 300)) throw std::runtime_error("a simulated failure");
     inner_->step(batch);
+    const Conditions& conditions = world_->conditions_;
+    const bool drafts = std::ranges::any_of(batch.entries, [](const Entry& entry) { return entry.wanted > 0; });
+    world_->worker_busy_until_ = std::max(world_->worker_busy_until_, world_->now_) + conditions.per_step +
+                                 (drafts ? conditions.per_drafting_step : Duration{}) +
+                                 conditions.per_row * (batch.rows.size() / world_->spec_.geometry.row_bytes());
+    for (std::size_t i = 0; i < batch.entries.size(); ++i) {
+      if (conditions.cannot_draft && batch.entries[i].wanted > 0) batch.results.failed[i] = 1;
+    }
     if (world_->mishap("entry fails", 200)) batch.results.failed.back() = 1;
   }
 
@@ -92,11 +101,19 @@ Duration SimulatedWorld::transit_time(std::string_view name_if_late) {
   return mishap(name_if_late, 150) ? dice_.between(30, 700) * 1ms : dice_.between(1, 2000) * 1us;
 }
 
+void SimulatedWorld::restart_worker() {
+  worker_ = std::make_unique<DirectWorker>(*drafter_);
+  ++worker_life_;
+  worker_busy_until_ = {};
+}
+
+void SimulatedWorld::reboot_silently() { restart_worker(); }
+
 void SimulatedWorld::advance(Duration span) {
   now_ += span;
   if (mishap("worker restarts", 2000)) {
-    worker_ = std::make_unique<DirectWorker>(*drafter_);
-    ++worker_life_;
+    restart_worker();
+    cut_connections();
     worker_back_at_ = now_ + dice_.between(0, 1000) * 1ms;
   }
   if (mishap("drafter restarts", 1000)) {
@@ -117,16 +134,18 @@ void SimulatedWorld::advance(Duration span) {
     deliver(in_transit_.extract(in_transit_.begin()).mapped());
   }
   if (now_ < next_attempt_) return;
+  last_attempt_ = now_;
+  ready_at_ = worker_busy_until_;
   client::Connector::Attempt attempt = connector_.attempt();
   ready_ = std::move(attempt.session);
   gave_up_ = attempt.fatal;
-  next_attempt_ = ready_.link || gave_up_ ? kNever : now_ + attempt.pause;
+  next_attempt_ = ready_.link || gave_up_ ? kNever : now_ + connector_.pause();
 }
 
 void SimulatedWorld::reconnect(client::Session session, std::string_view /*why*/) {
   if (session.id == 0) ++(*census_)["stale generation"];
   connector_.take_over(std::move(session));
-  next_attempt_ = now_;
+  next_attempt_ = last_attempt_ + connector_.pause();
 }
 
 void SimulatedWorld::give_up(client::Session /*session*/, FrameStatus /*status*/) { gave_up_ = true; }
@@ -138,33 +157,36 @@ void SimulatedWorld::send(transport::Link& link, Time /*deadline*/) {
 
 transport::Dialed SimulatedWorld::dial() {
   if (now_ < worker_back_at_) throw std::runtime_error("refused");
+  ++(*census_)["connections"];
   return {std::make_unique<Link>(*this, client::link_shape(spec_.geometry, {}).limits), "simulated"};
 }
 
 void SimulatedWorld::carry(Request request) {
   flipped_a_bit_ = false;
   if (mishap("request is lost", 300)) return;
-  if (mishap("request is cut", 300)) {
+  if (request.connection->worker_life != worker_life_ || mishap("request is cut", 300)) {
     request.connection->cut_at = now_;
   } else if (load<protocol::Header>(request.message).op == protocol::Op::hello) {
     // The connector waits on the real clock, so its answer comes now or never.
     request.connection->reply = answer(request.message);
     if (!mishap("reply to HELLO is lost", 20)) request.connection->reply_at = now_;
+    if (conditions_.flaps) request.connection->cut_at = now_;
   } else {
-    in_transit_.emplace(now_ + transit_time("request is late"), std::move(request));
+    const auto rows = load<protocol::StepHead>(request.message, sizeof(protocol::Header)).row_count;
+    in_transit_.emplace(now_ + transit_time("request is late") + rows * conditions_.link_per_row, std::move(request));
   }
 }
 
 void SimulatedWorld::deliver(const Request& request) {
   Connection& connection = *request.connection;
-  if (connection.worker_life != worker_life_) return;
+  if (connection.worker_life != worker_life_ || conditions_.flaps) return;
   connection.reply = answer(request.message);
   if (now_ >= connection.cut_at || mishap("reply is lost", 300)) return;
   if (mishap("reply is cut", 300)) {
     connection.cut_at = now_;
     return;
   }
-  connection.reply_at = now_ + transit_time("reply is late");
+  connection.reply_at = std::max(now_, worker_busy_until_) + transit_time("reply is late");
   if (mishap("reply is corrupted", 100)) {
     damage(connection.reply);
   } else {

@@ -26,6 +26,19 @@ class Dice {
 /// How often each thing has happened.
 using Census = std::map<std::string_view, std::uint64_t>;
 
+/// Troubles that last, unlike the world's mishaps.
+struct Conditions {
+  /// The drafter's time. The worker serves one step at a time.
+  Duration per_step{};
+  Duration per_drafting_step{};
+  Duration per_row{};
+  Duration link_per_row{};
+  /// The peer accepts each HELLO, and then drops the connection.
+  bool flaps = false;
+  /// Every entry that asks for drafts fails.
+  bool cannot_draft = false;
+};
+
 class SimulatedWorld final : public client::Background {
  public:
   SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census);
@@ -34,12 +47,17 @@ class SimulatedWorld final : public client::Background {
   void advance(Duration span);
   /// From here on nothing new goes wrong.
   void calm_down() { calm_ = true; }
+  void set_conditions(const Conditions& conditions) { conditions_ = conditions; }
+  /// Ends every connection.
+  void cut_connections() { ++connections_life_; }
+  /// As a machine does that loses power: the client learns of it only by sending.
+  void reboot_silently();
   /// Whether the last reply was damaged where a greedy session has no means to tell.
   [[nodiscard]] bool flipped_a_bit() const { return flipped_a_bit_; }
 
   void reconnect(client::Session session, std::string_view why) override;
   void give_up(client::Session session, FrameStatus status) override;
-  client::Session take_session() override { return std::exchange(ready_, {}); }
+  client::Session take_session() override { return now_ >= ready_at_ ? std::exchange(ready_, {}) : client::Session{}; }
   [[nodiscard]] bool gave_up() const override { return gave_up_; }
   void send(transport::Link& link, Time deadline) override;
   bool withdraw_send() override { return std::exchange(to_send_, nullptr) != nullptr; }
@@ -51,6 +69,7 @@ class SimulatedWorld final : public client::Background {
   class UnreliableDrafter;
   struct Connection {
     std::uint64_t worker_life = 0;
+    std::uint64_t connections_life = 0;
     Time cut_at = kNever;
     Time reply_at = kNever;
     Message reply;
@@ -66,6 +85,7 @@ class SimulatedWorld final : public client::Background {
   void carry(Request request);
   void deliver(const Request& request);
   Message answer(Bytes message);
+  void restart_worker();
   void damage(Message& reply);
 
   Spec spec_;
@@ -74,9 +94,12 @@ class SimulatedWorld final : public client::Background {
   Census* census_;
   Time now_;
   bool calm_ = false;
+  Conditions conditions_;
 
   client::Connector connector_;
+  Time last_attempt_;
   Time next_attempt_;
+  Time ready_at_;
   client::Session ready_;
   bool gave_up_ = false;
   transport::Link* to_send_ = nullptr;
@@ -90,6 +113,8 @@ class SimulatedWorld final : public client::Background {
   std::unique_ptr<DirectWorker> worker_;
   std::uint64_t drafter_incarnation_ = 1;
   std::uint64_t worker_life_ = 0;
+  std::uint64_t connections_life_ = 0;
+  Time worker_busy_until_;
   Time worker_back_at_;
   Time drafter_back_at_;
 };

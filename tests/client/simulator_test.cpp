@@ -13,6 +13,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kRoundsPerSeed = 5000;
+/// Time for the breaker to open a few times running.
+constexpr int kRoundsBetweenDrafts = 1000;
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr std::uint64_t kSeeds = 12;
 #else
@@ -21,7 +23,15 @@ constexpr std::uint64_t kSeeds = 200;
 
 enum class Bug { none, rewritten_rows_are_not_sent };
 
-/// Rows of 6 bytes straddle the end of a ring, and the smaller row limits force resyncs to take turns.
+/// Every third world is too slow to take a window within the deadline, for as long as it runs.
+bool is_slow(std::uint64_t seed) { return seed % 3 == 2; }
+
+Conditions conditions_for(std::uint64_t seed) {
+  if (!is_slow(seed)) return {};
+  return seed % 2 == 0 ? Conditions{.per_step = 3ms, .per_row = 1ms} : Conditions{.link_per_row = 1ms};
+}
+
+/// Rows of 6 bytes straddle the end of a ring, and the smaller row limits force resyncs to come in pieces.
 ClientOptions options_for(std::uint64_t seed) {
   Dice dice(~seed);
   const auto between = [&](int lowest, int highest) {
@@ -31,10 +41,13 @@ ClientOptions options_for(std::uint64_t seed) {
   geometry.vocab_size = 64;
   geometry.noise_token = 0;
   geometry.max_slots = between(1, 4);
-  geometry.max_rows = geometry.window * between(1, 4) + between(0, 3);
+  if (is_slow(seed)) geometry.window = between(60, 90);
+  geometry.max_rows =
+      seed % 5 == 0 && !is_slow(seed) ? between(2, 12) : geometry.window * between(1, 4) + between(0, 3);
   return {.spec = {.geometry = geometry, .max_model_len = 1500},
           .mode = seed % 6 == 0 ? Mode::sampled : Mode::greedy,
-          .want_margins = seed % 6 == 1};
+          .want_margins = seed % 6 == 1,
+          .bulk_deadline = is_slow(seed) ? 50ms : 500ms};
 }
 
 class SimulatedEngine {
@@ -47,7 +60,9 @@ class SimulatedEngine {
         slots_(options_.spec, -static_cast<std::uint32_t>(dice_.between(1, 20))),
         world_(options_, seed, census),
         driver_(options_, slots_, world_),
-        requests_(geometry().max_slots, {.text = std::vector<std::uint64_t>(options_.spec.max_model_len)}) {}
+        requests_(geometry().max_slots, {.text = std::vector<std::uint64_t>(options_.spec.max_model_len)}) {
+    world_.set_conditions(conditions_for(seed));
+  }
 
   void run_round() {
     world_.advance(dice_.between(0, 100) * 1ms);
@@ -59,6 +74,9 @@ class SimulatedEngine {
     const Round& round = exchange(asks, dice_.one_in(100));
     for (std::size_t i = 0; i < asks.size(); ++i) check(asks[i], round.drafts[i]);
   }
+
+  /// However the faults fall, drafts must keep coming while they last.
+  void expect_progress() { require(std::exchange(drafted_, 0) > 0, "drafting has stopped"); }
 
   /// Once the world behaves, no state that the faults left behind may keep a slot from its whole window.
   void expect_recovery() {
@@ -112,7 +130,9 @@ class SimulatedEngine {
         begin > end_before ? 0 : std::max<std::int64_t>(0, request.held_rows - (end_before - begin));
     request.held_rows = std::min<std::int64_t>(geometry().window, kept + end - begin);
     request.end = end;
-    if (bug_ == Bug::rewritten_rows_are_not_sent) slots_[slot].unsent_from = std::clamp(end_before, begin, end);
+    if (bug_ == Bug::rewritten_rows_are_not_sent && slots_[slot].synced.end == begin) {
+      slots_[slot].synced.end = std::clamp(end_before, begin, end);
+    }
   }
 
   void write_some(std::uint32_t slot, std::int64_t begin, std::int64_t most_rows) {
@@ -153,10 +173,10 @@ class SimulatedEngine {
   /// What an engine does to a slot between two rounds.
   Ask move_on(std::uint32_t slot) {
     Request& request = requests_[slot];
-    if (request.admitted && (dice_.one_in(60) || request.end > options_.spec.max_model_len - 100)) release(slot);
+    if (request.admitted && (dice_.one_in(60) || request.end > options_.spec.max_model_len - 200)) release(slot);
     if (!request.admitted) {
       admit(slot);
-      write_some(slot, dice_.one_in(2) ? 0 : dice_.between(0, 1300), geometry().window);
+      write_some(slot, dice_.one_in(2) ? 0 : dice_.between(0, 1200), geometry().window);
     } else if (!request.decoding) {
       write_some(slot, request.end + (dice_.one_in(2) ? 0 : dice_.between(1, 50)), geometry().window);
     } else if (dice_.one_in(30)) {
@@ -178,7 +198,7 @@ class SimulatedEngine {
     const Time latest = world_.now() + options_.bulk_deadline;
     driver_.begin(asks, world_.now(), true);
     if (cancel_one) release(asks.front().slot);
-    for (Duration pause = 2ms;; pause *= 2) {
+    for (Duration pause = 2ms;; pause += pause / 2) {
       if (const Round* round = driver_.poll(world_.now())) return *round;
       require(world_.now() < latest, "a round outlasts its deadline");
       world_.advance(pause);
@@ -192,6 +212,7 @@ class SimulatedEngine {
     Request& request = requests_[ask.slot];
     const bool had_lost_rows = std::exchange(request.lost_rows, false);
     if (drafts.outcome != Outcome::drafted) return;
+    ++drafted_;
     require(request.admitted, "a released slot gets drafts");
     require(drafts.window_rows <= request.held_rows, "the drafts rest on rows that the engine never gave");
     // A partial window must be right too, unless it is the count itself that was damaged.
@@ -223,6 +244,7 @@ class SimulatedEngine {
   SimulatedWorld world_;
   client::Driver driver_;
   std::vector<Request> requests_;
+  std::uint64_t drafted_ = 0;
 };
 
 /// What went wrong; empty if nothing did.
@@ -230,7 +252,10 @@ std::string simulate(std::uint64_t seed, Bug bug, Census& census) {
   int round = 0;
   try {
     SimulatedEngine engine(seed, bug, census);
-    for (; round < kRoundsPerSeed; ++round) engine.run_round();
+    while (round < kRoundsPerSeed) {
+      engine.run_round();
+      if (++round % kRoundsBetweenDrafts == 0) engine.expect_progress();
+    }
     engine.expect_recovery();
     census["rounds"] += kRoundsPerSeed;
     return {};

@@ -4,13 +4,17 @@ import json
 import random
 import subprocess
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
+import pytest
 from support import process, wire
 from support.streams import SOAK, TCP_IOS, soak_seconds
 from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker, eventually
 
 GEOMETRY = wire.Geometry() if SOAK else SMALL
-SECONDS = soak_seconds(1800) if SOAK else 3
+MANY_SLOTS = replace(SMALL, max_slots=256, max_rows=1024)
+LONG_WINDOW = replace(SMALL, window=32768, max_slots=2, max_rows=512)
+SECONDS = soak_seconds(900) if SOAK else 3
 LONGEST_LIFE_S = 10 if SOAK else 0.3
 SLACK_KIB = 1024
 
@@ -33,7 +37,7 @@ class Hammer:
 @contextmanager
 def hammering(worker, scheme, *flags):
     """Leaving it waits for the verdict, which must be clean."""
-    command = [DSPARKD, "hammer", worker.endpoint(scheme), *GEOMETRY.flags(), *flags, "--expect=hash", "--json"]
+    command = [DSPARKD, "hammer", worker.endpoint(scheme), *flags, "--expect=hash", "--json"]
     command += [f"--seconds={SECONDS}", f"--idle-seconds={1 if SOAK else 0.01}", f"--timeout-ms={1000 * PATIENCE_S}"]
     with subprocess.Popen([*command, "--log-level=error"], stdout=subprocess.PIPE) as running:
         hammer = Hammer(running)
@@ -54,9 +58,10 @@ def assert_flat(name, samples_kib):
         assert max(settled) - min(settled) < SLACK_KIB
 
 
-def test_no_draft_is_wrong_whenever_the_worker_dies():
+@pytest.mark.parametrize("geometry", [GEOMETRY, MANY_SLOTS, LONG_WINDOW], ids=["usual", "many-slots", "long-window"])
+def test_no_draft_is_wrong_whenever_the_worker_dies(geometry):
     chance, kills, client_kib = random.Random(8), 0, []
-    worker = Worker(geometry=GEOMETRY)
+    worker = Worker(geometry=geometry)
     try:
         with hammering(worker, "o1tcp") as hammer:
             while hammer.outlasts_a_life_of(worker, chance.uniform(0, LONGEST_LIFE_S)):
@@ -64,7 +69,7 @@ def test_no_draft_is_wrong_whenever_the_worker_dies():
                 assert worker.process.poll() is None, worker.log
                 worker.kill()
                 kills += 1
-                worker = Worker("--tcp-io", chance.choice(TCP_IOS), geometry=GEOMETRY, port=worker.port)
+                worker = Worker("--tcp-io", chance.choice(TCP_IOS), geometry=geometry, port=worker.port)
     finally:
         worker.kill()
     print(f"{kills} kills: {hammer.report}")

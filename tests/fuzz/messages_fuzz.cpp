@@ -27,6 +27,7 @@ class CheckingDrafter final : public Drafter {
 
   [[nodiscard]] Spec spec() const override { return inner_->spec(); }
   [[nodiscard]] std::uint64_t incarnation() override { return (options_ & kRestarting) != 0 ? 0 : incarnation_; }
+  [[nodiscard]] bool accepts_smaller_window() const override { return true; }
   void begin_session(std::uint32_t max_model_len, Mode mode) override {
     max_model_len_ = max_model_len;
     inner_->begin_session(max_model_len, mode);
@@ -103,7 +104,7 @@ class Rig {
       REQUIRE(same ? request.seq > session_before->last_seq : request.op == Op::hello);
     } else {
       REQUIRE(session.has_value() == session_before.has_value());
-      REQUIRE(reply->header.status != FrameStatus::ok || request.op == Op::ping);
+      REQUIRE(reply->header.status != FrameStatus::ok || request.op == Op::ping || request.op == Op::spec);
     }
   }
 
@@ -123,15 +124,17 @@ class Rig {
     const bool ok = reply.header.status == FrameStatus::ok;
     if (ok && reply.header.op == Op::step) {
       const Step& step = worker_.machine().step();
-      REQUIRE(parse_step_reply(reply.body, step, geometry_, parsed_).empty());
+      REQUIRE(parse_step_reply(reply.body, step, worker_.machine().geometry(), parsed_).empty());
       for (std::size_t i = 0; i < step.size(); ++i) {
         REQUIRE(parsed_.entries[i].status != EntryStatus::internal ||
                 (options & (kDrafterThrows | kDrafterSpoils)) != 0);
       }
     } else if (reply.header.op == Op::hello && reply.header.status <= FrameStatus::config_mismatch) {
-      REQUIRE(reply.body.size() == sizeof(HelloReply));
+      const auto& session = worker_.machine().session();
+      REQUIRE(reply.body.size() ==
+              sizeof(HelloReply) + (ok && session && session->extensions != 0 ? sizeof(ExtensionsReply) : 0));
     } else {
-      REQUIRE(reply.body.empty() != (ok && reply.header.op == Op::stats));
+      REQUIRE(reply.body.empty() != (ok && (reply.header.op == Op::stats || reply.header.op == Op::spec)));
     }
   }
 

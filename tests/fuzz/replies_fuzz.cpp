@@ -56,7 +56,7 @@ void check_entry(const Step& request, const Geometry& geometry, StepReply& reply
 void check_as_hello_reply(Bytes body, const Geometry& geometry) {
   if (body.size() != sizeof(HelloReply)) return;
   const auto reply = load<HelloReply>(body);
-  if (!describe_mismatch(reply, {geometry}, Mode::sampled).empty()) return;
+  if (!describe_mismatch(reply, Spec{geometry}, Mode::sampled).empty()) return;
   REQUIRE(reply.window == geometry.window && reply.num_spec == geometry.num_spec && reply.identity == Identity{});
   REQUIRE(reply.max_slots >= geometry.max_slots && reply.max_rows >= geometry.max_rows);
   REQUIRE((reply.capabilities & kCanSample) != 0);

@@ -41,7 +41,11 @@ class Codec : public testing::TestWithParam<unsigned> {
       step.records[i] = {.seed = between(0, ~0U), .mask = between(0, 1)};
       step.head.row_count += rows;
     }
-    std::vector<std::byte> body(kMaxStepPrefixBytes);
+    if (between(0, 1) == 0) {
+      step.head.flags |= kHasReleases;
+      step.released.insert(between(0, geometry.max_slots - 1));
+    }
+    std::vector<std::byte> body(max_step_prefix_bytes(geometry.max_slots));
     body.resize(write_step_prefix(step, body) + std::size_t{step.head.row_count} * step.head.row_bytes);
     return body;
   }
@@ -49,7 +53,7 @@ class Codec : public testing::TestWithParam<unsigned> {
   std::vector<std::byte> make_reply() {
     make_request();
     reply.head = {step.head.step_id, step.head.entry_count, static_cast<std::uint16_t>(geometry.num_spec),
-                  step.head.flags};
+                  static_cast<std::uint32_t>(step.head.flags & ~kHasReleases)};
     for (std::size_t i = 0; i < step.size(); ++i) {
       const StepEntry& asked = step.entries[i];
       const std::uint32_t wanted = asked.drafts_wanted(geometry.num_spec);
@@ -86,8 +90,8 @@ class Codec : public testing::TestWithParam<unsigned> {
                     .num_spec = between(1, 7),
                     .vocab_size = between(40, 99),
                     .noise_token = 0,
-                    .max_slots = between(1, kMaxSlots),
-                    .max_rows = 256};
+                    .max_slots = between(1, GetParam() % 10 < 2 ? kMaxExtendedSlots : kMaxSlots),
+                    .max_rows = 2048};
   Step step;
   Step parsed_step;
   StepReply reply{geometry};
@@ -96,22 +100,24 @@ class Codec : public testing::TestWithParam<unsigned> {
 
 TEST_P(Codec, ARequestComesBackAsWrittenWithItsRowsInPlace) {
   const auto body = make_request();
-  ASSERT_EQ(parse_step(body, geometry, sampled, parsed_step), FrameStatus::ok);
+  ASSERT_EQ(parse_step(body, geometry, {sampled, true}, parsed_step), FrameStatus::ok);
   EXPECT_TRUE(same_bytes(bytes_of(parsed_step.head), bytes_of(step.head)));
   EXPECT_TRUE(same_bytes<StepEntry>(parsed_step.entries, step.entries));
   EXPECT_TRUE(!sampled || same_bytes<SampleRecord>(parsed_step.records, step.records));
+  EXPECT_EQ(parsed_step.released, step.released);
   EXPECT_EQ(parsed_step.rows.data(), body.data() + step.head.rows_offset);
   EXPECT_EQ(parsed_step.rows.size(), step.head.row_count * geometry.row_bytes());
 }
 
 TEST_P(Codec, ARequestOfAnyOtherLengthOrModeIsMalformed) {
   auto body = make_request();
-  EXPECT_EQ(parse_step(body, geometry, !sampled, parsed_step), FrameStatus::malformed);
+  EXPECT_EQ(parse_step(body, geometry, {!sampled, true}, parsed_step), FrameStatus::malformed);
   for (std::size_t size = 0; size < body.size(); ++size) {
-    ASSERT_EQ(parse_step(Bytes(body).first(size), geometry, sampled, parsed_step), FrameStatus::malformed) << size;
+    ASSERT_EQ(parse_step(Bytes(body).first(size), geometry, {sampled, true}, parsed_step), FrameStatus::malformed)
+        << size;
   }
   body.emplace_back();
-  EXPECT_EQ(parse_step(body, geometry, sampled, parsed_step), FrameStatus::malformed);
+  EXPECT_EQ(parse_step(body, geometry, {sampled, true}, parsed_step), FrameStatus::malformed);
 }
 
 TEST_P(Codec, AReplyComesBackAsWritten) {
@@ -155,16 +161,16 @@ TEST_P(Codec, AValueOutOfRangeIsRefused) {
 TEST_P(Codec, AHelloIsAcceptedByItsOwnSpecAndNoOther) {
   const Spec spec{.geometry = geometry, .offers_sampling = true};
   const Mode mode = sampled ? Mode::sampled : Mode::greedy;
-  const auto hello = make_hello(spec, mode, "test");
-  EXPECT_EQ(judge_hello(hello, spec).status, FrameStatus::ok);
-  EXPECT_EQ(describe_mismatch(make_hello_reply(spec, "worker"), spec, mode), "");
+  const auto hello = make_hello(spec, mode, "test", kManySlots);
+  EXPECT_EQ(judge_hello(hello, {spec}), FrameStatus::ok);
+  EXPECT_EQ(describe_mismatch(make_hello_reply({spec}, "worker", read_hello(hello)), spec, mode), "");
 
   Spec other = spec;
   ++other.geometry.taps[random() % geometry.taps.size()];
-  EXPECT_EQ(judge_hello(hello, other).status, FrameStatus::config_mismatch);
+  EXPECT_EQ(judge_hello(hello, {other}), FrameStatus::config_mismatch);
   other.markov_identity[random() % other.markov_identity.size()] = 1;
-  EXPECT_EQ(judge_hello(hello, other).status, FrameStatus::identity_mismatch);
-  EXPECT_NE(describe_mismatch(make_hello_reply(other, "worker"), spec, mode), "");
+  EXPECT_EQ(judge_hello(hello, {other}), FrameStatus::identity_mismatch);
+  EXPECT_NE(describe_mismatch(make_hello_reply({other}, "worker", read_hello(hello)), spec, mode), "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, Codec, testing::Range(0U, 100U));

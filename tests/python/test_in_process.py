@@ -200,7 +200,7 @@ def test_figures_are_published_until_the_worker_closes(tmp_path):
     [
         (lambda: dsparkd.Worker(wire.hash_drafts), "not a drafter"),
         (lambda: dsparkd.Worker(drafters.Moody.__new__(drafters.Moody)), "has no spec"),
-        (lambda: dsparkd.Worker(drafters.Moody(dsparkd.Geometry(max_slots=2**31 - 1))), "from 1 to 32"),
+        (lambda: dsparkd.Worker(drafters.Moody(dsparkd.Geometry(max_slots=2**31 - 1))), "from 1 to 256"),
         (lambda: dsparkd.Worker(Recorder(), listen="nonsense"), "nonsense"),
         (lambda: dsparkd.Worker(Recorder(), rdma="yes"), "give one of auto, require, off"),
         (lambda: dsparkd.Worker(Recorder(), spin_ms=float("nan")), "spin_ms is nan"),

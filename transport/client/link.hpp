@@ -25,7 +25,7 @@ struct LinkShape {
   std::string_view service;
   MessageLimits limits;
   std::size_t max_prefix_bytes = 0;
-  /// All pieces lie in here, and RDMA registers it once.
+  /// All pieces lie in here, and RDMA registers it once. If it is empty they may lie anywhere, and RDMA copies them.
   Bytes piece_memory;
   std::size_t max_pieces = 0;
 };

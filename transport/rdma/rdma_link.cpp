@@ -5,7 +5,7 @@ namespace {
 
 constexpr std::size_t kOflFramingBytes = sizeof(ofl::Header) + sizeof(ofl::ReplyRange);
 
-/// If the device cannot gather from every slot, the first pieces are copied in behind the prefix.
+/// The pieces that the device cannot gather are copied in behind the prefix.
 std::size_t outbox_bytes(const LinkShape& shape, std::size_t max_gather) {
   return kOflFramingBytes + shape.max_prefix_bytes + (max_gather > shape.max_pieces ? 0 : shape.limits.request_bytes);
 }
@@ -15,7 +15,7 @@ std::size_t outbox_bytes(const LinkShape& shape, std::size_t max_gather) {
 RdmaLink::RdmaLink(SetupChannel setup, const std::shared_ptr<const Domain>& domain, const LinkShape& shape)
     : Link(setup.id ? Scheme::rdma : Scheme::o1rdma, shape.limits),
       setup_(std::move(setup)),
-      max_gather_(std::min(domain->max_gather(), 1 + shape.max_pieces)),
+      max_gather_(shape.piece_memory.empty() ? 1 : std::min(domain->max_gather(), 1 + shape.max_pieces)),
       outbox_(Mapping::anonymous(outbox_bytes(shape, max_gather_))),
       inbox_(Mapping::anonymous(kReplyOffset + shape.limits.reply_bytes)),
       outbox_region_(domain->register_memory(outbox_.bytes(), 0)),

@@ -45,7 +45,7 @@ void ChildDrafter::step(const Batch& batch) {
   call_.rows_bytes = batch.rows.size();
   call_.entry_count = static_cast<std::uint32_t>(batch.entries.size());
   call_.want_margins = batch.want_margins ? 1 : 0;
-  std::copy(batch.entries.begin(), batch.entries.end(), mailbox.layout().entries.begin());
+  std::copy(batch.entries.begin(), batch.entries.end(), mailbox.entries(batch.entries.size()).begin());
   protocol::clear(theirs);
   if (!call(Op::step)) throw std::runtime_error("the child did not complete the step");
   // The worker checks a copy, which the child cannot change afterwards.
@@ -71,6 +71,7 @@ bool ChildDrafter::call(Op op) {
   const Mailbox& mailbox = instance.mailbox;
   call_.op = op;
   mailbox.layout().call = call_;
+  mailbox.set_reset_slots(reset_slots_);
   instance.last_call_succeeded = false;
   mailbox.ring_call(++call_count_);
 
@@ -88,7 +89,7 @@ bool ChildDrafter::call(Op op) {
   }
   if (answer.outcome == Outcome::backend_error) restart("it cannot go on");
   if (answer.outcome != Outcome::ok) return false;
-  call_.reset_slots = 0;
+  reset_slots_ = {};
   instance.last_call_succeeded = true;
   return true;
 }

@@ -12,11 +12,14 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
 
   Supervisor& supervisor() { return supervisor_; }
 
-  [[nodiscard]] Spec spec() const override { return instance_ ? instance_->spec : supervisor_.first_spec(); }
+  [[nodiscard]] Spec spec() const override { return instance_ ? instance_->spec : supervisor_.first_offer().spec; }
+  [[nodiscard]] bool accepts_smaller_window() const override {
+    return supervisor_.first_offer().accepts_smaller_window;
+  }
   void prepare(const Arena& arena) override;
   void begin_session(std::uint32_t max_model_len, Mode mode) override;
   /// Travels with the next call.
-  void reset(std::uint32_t slot) override { call_.reset_slots |= 1U << slot; }
+  void reset(std::uint32_t slot) override { reset_slots_.insert(slot); }
   void step(const Batch& batch) override;
   /// Always true: a child that says otherwise is replaced.
   [[nodiscard]] bool healthy() override;
@@ -36,6 +39,7 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
   Bytes arena_;
   std::shared_ptr<Instance> instance_;
   Call call_{};
+  protocol::SlotSet reset_slots_;
   std::uint64_t call_count_ = 0;
 };
 

@@ -25,12 +25,10 @@ std::optional<std::array<Fd, 4>> receive_files() {
 void serve_call(Drafter& drafter, const Mailbox& mailbox, Bytes arena) {
   Layout& layout = mailbox.layout();
   const Call& call = layout.call;
-  for (std::uint32_t slots = call.reset_slots; slots != 0; slots &= slots - 1) {
-    drafter.reset(static_cast<std::uint32_t>(std::countr_zero(slots)));
-  }
+  mailbox.reset_slots().for_each([&](std::uint32_t slot) { drafter.reset(slot); });
   switch (call.op) {
     case Op::step:
-      return drafter.step({call.step_id, call.want_margins != 0, std::span(layout.entries).first(call.entry_count),
+      return drafter.step({call.step_id, call.want_margins != 0, mailbox.entries(call.entry_count),
                            arena.subspan(call.rows_offset, call.rows_bytes),
                            mailbox.results(call.entry_count, call.mode)});
     case Op::begin_session:
@@ -70,7 +68,8 @@ void send_report(const Report& report) {
 
 void host_drafter(Drafter& drafter, std::uint64_t generation, Duration spin) {
   const Spec spec = drafter.spec();
-  send_report({.event = Report::Event::ready, .generation = generation, .spec = spec});
+  send_report(
+      {.event = Report::Event::ready, .generation = generation, .offer = {spec, drafter.accepts_smaller_window()}});
   auto files = receive_files();
   if (!files) return;
   auto& [arena_file, memory, call_event, answer_event] = *files;

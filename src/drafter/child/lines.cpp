@@ -1,5 +1,6 @@
 #include "drafter/child/lines.hpp"
 
+#include "dspark/error.hpp"
 #include "protocol/spec_json.hpp"
 
 namespace dspark::child {
@@ -25,7 +26,13 @@ Report parse_report(std::string_view line) try {
   const json object = json::parse(line);
   Report report{named<Report::Event>(kEventNames, object, "event"),
                 protocol::whole_from_json<std::uint64_t>(object.at("generation"))};
-  if (report.event == Report::Event::ready) report.spec = protocol::spec_from_json(object.at("spec"));
+  if (report.event == Report::Event::ready) {
+    report.offer = protocol::offer_from_json(object);
+    // A child that only repeats the spec that it was given would look for its entries in the wrong place.
+    if (report.offer.spec.geometry.max_slots > kMaxSlots && !object.value("many_slots", false)) {
+      throw ConfigError("it does not support more than 32 slots; upgrade it, or lower max_slots");
+    }
+  }
   if (report.event == Report::Event::error) {
     report.kind = named<Report::Kind>(kKindNames, object, "kind");
     report.message = object.at("message").get<std::string>();
@@ -37,7 +44,10 @@ Report parse_report(std::string_view line) try {
 
 std::string to_line(const Report& report) {
   json object = {{"event", kEventNames.at(static_cast<std::size_t>(report.event))}, {"generation", report.generation}};
-  if (report.event == Report::Event::ready) object["spec"] = protocol::spec_to_json(report.spec);
+  if (report.event == Report::Event::ready) {
+    object.update(protocol::offer_to_json(report.offer));
+    object["many_slots"] = true;
+  }
   if (report.event == Report::Event::error) {
     // Escaping grows a byte to six at most. The end of a traceback is the part that says most.
     constexpr std::size_t kMaxMessageBytes = kMaxLineBytes / 8;

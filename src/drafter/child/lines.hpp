@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "protocol/hello.hpp"
 #include "protocol/spec_fields.hpp"
 
 namespace dspark::child {
@@ -19,7 +20,7 @@ struct Report {
   Event event = Event::error;
   std::uint64_t generation = 0;
   /// With `ready`.
-  Spec spec;
+  protocol::Offer offer;
   /// With `error`.
   Kind kind = Kind::backend;
   std::string message;

@@ -6,8 +6,14 @@
 namespace dspark::child {
 namespace {
 
-std::size_t mailbox_bytes(const Geometry& geometry) {
+std::size_t results_end(const Geometry& geometry) {
   return sizeof(Layout) + std::size_t{4} * geometry.max_slots * geometry.num_spec * (3 + 2 * kSupportSize);
+}
+
+std::size_t wide_offset(const Geometry& geometry) { return round_up(results_end(geometry), alignof(WideLayout)); }
+
+std::size_t mailbox_bytes(const Geometry& geometry) {
+  return geometry.max_slots > kMaxSlots ? wide_offset(geometry) + sizeof(WideLayout) : results_end(geometry);
 }
 
 Fd make_event() { return checked_fd(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"); }
@@ -42,7 +48,25 @@ Mailbox::Mailbox(Files files, const Geometry& geometry)
     : files_(std::move(files)),
       num_spec_(geometry.num_spec),
       positions_(geometry.max_slots * num_spec_),
-      memory_(Mapping::of_file(files_.memory.get(), mailbox_bytes(geometry))) {}
+      memory_(Mapping::of_file(files_.memory.get(), mailbox_bytes(geometry))),
+      wide_(geometry.max_slots > kMaxSlots ? reinterpret_cast<WideLayout*>(&memory_.bytes()[wide_offset(geometry)])
+                                           : nullptr) {}
+
+std::span<Entry> Mailbox::entries(std::size_t count) const {
+  return {wide_ != nullptr ? wide_->entries.data() : layout().entries.data(), count};
+}
+
+protocol::SlotSet Mailbox::reset_slots() const {
+  return wide_ != nullptr ? wide_->reset_slots : protocol::SlotSet{{layout().call.reset_slots}};
+}
+
+void Mailbox::set_reset_slots(const protocol::SlotSet& slots) const {
+  if (wide_ != nullptr) {
+    wide_->reset_slots = slots;
+  } else {
+    layout().call.reset_slots = static_cast<std::uint32_t>(slots.words[0]);
+  }
+}
 
 Results Mailbox::results(std::size_t entry_count, Mode mode) const {
   auto* const ints = reinterpret_cast<std::int32_t*>(&layout() + 1);
@@ -54,7 +78,7 @@ Results Mailbox::results(std::size_t entry_count, Mode mode) const {
           {floats + 2 * positions_, used},
           {ints + 3 * positions_, used_support},
           {floats + (3 + kSupportSize) * positions_, used_support},
-          std::span(layout().failed).first(entry_count)};
+          {wide_ != nullptr ? wide_->failed.data() : layout().failed.data(), entry_count}};
 }
 
 void Mailbox::ring_call(std::uint64_t number) const { ring(layout().called, files_.call_event, number); }

@@ -5,6 +5,7 @@
 
 #include "base/memory.hpp"
 #include "dspark/drafter.hpp"
+#include "protocol/slot_set.hpp"
 
 namespace dspark::child {
 
@@ -51,6 +52,14 @@ struct Layout {
 };
 static_assert(sizeof(Entry) == 64 && offsetof(Layout, entries) == 256 && sizeof(Layout) == 18752);
 
+/// With more than 32 slots, this follows the result arrays and takes the place of the fields of the same names.
+struct alignas(64) WideLayout {
+  std::array<Entry, kMaxExtendedSlots> entries;
+  std::array<std::uint8_t, kMaxExtendedSlots> failed;
+  protocol::SlotSet reset_slots;
+};
+static_assert(offsetof(WideLayout, failed) == 16384 && offsetof(WideLayout, reset_slots) == 16640);
+
 class Mailbox {
  public:
   struct Files {
@@ -64,6 +73,10 @@ class Mailbox {
 
   [[nodiscard]] Layout& layout() const { return *reinterpret_cast<Layout*>(memory_.bytes().data()); }
   [[nodiscard]] Results results(std::size_t entry_count, Mode mode) const;
+  [[nodiscard]] std::span<Entry> entries(std::size_t count) const;
+  [[nodiscard]] protocol::SlotSet reset_slots() const;
+  /// After the call has been written.
+  void set_reset_slots(const protocol::SlotSet& slots) const;
   [[nodiscard]] const Files& files() const { return files_; }
 
   void ring_call(std::uint64_t number) const;
@@ -78,6 +91,8 @@ class Mailbox {
   std::size_t num_spec_;
   std::size_t positions_;
   Mapping memory_;
+  /// Null with up to 32 slots.
+  WideLayout* wide_;
 };
 
 }  // namespace dspark::child

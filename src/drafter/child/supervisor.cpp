@@ -143,11 +143,12 @@ Supervisor::Run Supervisor::run_child(std::uint64_t number) {
 std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t number) {
   const Time deadline = Clock::now() + options_.load_timeout;
   process.send(load_line(number, options_.given, whole_ms(options_.spin)));
-  Spec spec = protocol::reconcile(options_.given, await_report(process, number, Report::Event::ready, deadline).spec);
+  const protocol::Offer declared = await_report(process, number, Report::Event::ready, deadline).offer;
+  Spec spec = protocol::reconcile(options_.given, declared.spec);
   if (number == 1) {
-    first_spec_ = spec;
+    first_offer_ = {spec, declared.accepts_smaller_window};
     std::exchange(awaited_, &first_attached_)->set_value();
-  } else if (spec.geometry != first_spec_.geometry) {
+  } else if (spec.geometry != first_offer_.spec.geometry) {
     throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
   }
 

@@ -58,7 +58,7 @@ class Supervisor {
   ~Supervisor();
 
   [[nodiscard]] const ChildOptions& options() const { return options_; }
-  [[nodiscard]] const Spec& first_spec() const { return first_spec_; }
+  [[nodiscard]] const protocol::Offer& first_offer() const { return first_offer_; }
   /// Waits until the first child has mapped the arena and warmed up. Throws ConfigError.
   void attach(const Arena& arena);
 
@@ -96,7 +96,7 @@ class Supervisor {
   void pause_until(Time resume_at, bool until_wanted);
 
   ChildOptions options_;
-  Spec first_spec_;
+  protocol::Offer first_offer_;
   std::promise<void> first_loaded_;
   std::promise<void> first_attached_;
   std::promise<Arena> arena_given_;

@@ -31,6 +31,7 @@ class Backbone {
 
   /// Fails the entries whose rows are not finite, and runs no block for them. The result lasts until the next call.
   Blocks run(const Batch& batch, std::int64_t last_position);
+  void reset(std::uint32_t slot) const { cache_.reset(slot); }
 
  private:
   /// What a row of this step stands for.

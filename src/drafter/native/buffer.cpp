@@ -12,7 +12,6 @@ namespace dspark::native {
 namespace {
 
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
-constexpr std::size_t kLineFloats = kCacheLineBytes / sizeof(float);
 
 }  // namespace
 
@@ -30,8 +29,7 @@ Buffer::Buffer(std::size_t bytes) {
 }
 
 RowBuffer::RowBuffer(std::size_t rows, std::size_t width) {
-  // An odd number of cache lines per row spreads a column over all the cache's sets.
-  const std::size_t stride = round_up(width, kRowPadding) | kLineFloats;
+  const std::size_t stride = row_stride(width);
   memory_ = Buffer(rows * stride * sizeof(float));
   rows_ = {reinterpret_cast<float*>(memory_.data()), stride, rows};
   std::fill_n(rows_.data, rows * stride, 0.0F);

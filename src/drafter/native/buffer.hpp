@@ -15,6 +15,11 @@ inline constexpr std::size_t kRowPadding = 48;
 
 constexpr std::size_t ceil_div(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit; }
 
+/// In floats, for rows of this width. An odd number of cache lines spreads a column over all the cache's sets.
+constexpr std::size_t row_stride(std::size_t width) {
+  return round_up(width, kRowPadding) | kCacheLineBytes / sizeof(float);
+}
+
 /// Uninitialised bytes, aligned to a cache line, in huge pages where they fill one.
 class Buffer {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/slot_memory.hpp"
 #include "drafter/native/buffer.hpp"
 #include "drafter/native/config.hpp"
 #include "drafter/native/kernels.hpp"
@@ -11,7 +12,7 @@
 namespace dspark::native {
 
 /// The keys and values of the context: a ring for each slot, layer and head, with position p in cell p % window.
-/// Nothing is ever erased. A request reads only the cells of its range, so rollbacks and resets are free.
+/// A request reads only the cells of its range, so a rollback is free, and a cell takes memory only once it is used.
 class KeyCache {
  public:
   struct Ring {
@@ -25,7 +26,11 @@ class KeyCache {
         heads_(config.key_heads),
         head_dim_(config.head_dim),
         window_(geometry.window),
-        cells_(geometry.max_slots * layers_ * heads_ * window_, 2 * head_dim_) {}
+        cell_floats_(row_stride(2 * head_dim_)),
+        memory_(geometry.max_slots, layers_ * heads_ * window_ * cell_floats_ * sizeof(float),
+                SlotMemory::Layout::plain) {}
+
+  void reset(std::size_t slot) const { memory_.discard(slot); }
 
   void store(const Ring& ring, std::int64_t position, const float* key, const float* value) {
     float* cell = cells_of(ring)[cell_index(position)];
@@ -46,14 +51,16 @@ class KeyCache {
     return static_cast<std::size_t>(position) % window_;
   }
   [[nodiscard]] Rows cells_of(const Ring& ring) const {
-    return cells_.slice(((ring.slot * layers_ + ring.layer) * heads_ + ring.head) * window_, window_);
+    const Rows all{reinterpret_cast<float*>(memory_.of(ring.slot).data()), cell_floats_};
+    return all.slice((ring.layer * heads_ + ring.head) * window_, window_);
   }
 
   std::size_t layers_;
   std::size_t heads_;
   std::size_t head_dim_;
   std::size_t window_;
-  RowBuffer cells_;
+  std::size_t cell_floats_;
+  SlotMemory memory_;
 };
 
 }  // namespace dspark::native

@@ -9,6 +9,7 @@
 #include "base/clock.hpp"
 #include "base/log.hpp"
 #include "base/setting_error.hpp"
+#include "drafter/checkpoint_sizes.hpp"
 #include "drafter/native/backbone.hpp"
 #include "drafter/native/checkpoint.hpp"
 #include "drafter/native/heads.hpp"
@@ -19,6 +20,7 @@ namespace {
 
 constexpr unsigned kMaxThreads = 1024;
 constexpr int kWarmUpSteps = 3;
+constexpr std::uint32_t kRehearsedContext = 256;
 constexpr std::chrono::milliseconds kDefaultDeadline{50};
 
 unsigned thread_count(unsigned asked) {
@@ -37,16 +39,13 @@ Spec describe(const Config& config, const PartialSpec& given) {
   geometry.taps = config.taps;
   geometry.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
   geometry.noise_token = static_cast<std::uint32_t>(config.mask_token);
-  geometry.window = given.window.value_or(geometry.window);
   geometry.num_spec = given.num_spec.value_or(static_cast<std::uint32_t>(config.block_size));
-  geometry.max_slots = given.max_slots.value_or(geometry.max_slots);
-  geometry.max_rows = given.max_rows.value_or(geometry.max_slots * geometry.window);
   if (geometry.num_spec > config.block_size) {
     throw SettingError({"num_spec"},
                        fmt::format("num_spec {0} is above the checkpoint's block_size of {1}; give at most {1}",
                                    geometry.num_spec, config.block_size));
   }
-  geometry.validate();
+  geometry = with_checkpoint_sizes(geometry, given);
   spec.offers_margins = true;
   spec.offers_sampling = config.vocab_size >= kSupportSize;
   return protocol::reconcile(given, spec);
@@ -62,6 +61,7 @@ class NativeDrafter final : public Drafter {
  public:
   NativeDrafter(const NativeOptions& options, Checkpoint& checkpoint)
       : spec_(describe(checkpoint.config(), options.given)),
+        window_was_given_(options.given.window.has_value()),
         format_(options.weights),
         machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
                  rounding_scratch(checkpoint.config(), spec_.geometry, format_)},
@@ -73,10 +73,12 @@ class NativeDrafter final : public Drafter {
   }
 
   [[nodiscard]] Spec spec() const override { return spec_; }
+  [[nodiscard]] bool accepts_smaller_window() const override { return !window_was_given_; }
 
   void prepare(const Arena& /*arena*/) override {
     warm_step_ = Duration::max();
     for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse());
+    for (std::uint32_t slot = 0; slot < spec_.geometry.max_slots; ++slot) reset(slot);
     log::info("native drafter: {} weights, {}, {} threads; a step with every slot in use takes {} ms", format_name(),
               machine_.kernels.name, machine_.pool.size(), whole_ms(warm_step_));
     if (warm_step_ > kDefaultDeadline) {
@@ -88,6 +90,8 @@ class NativeDrafter final : public Drafter {
   }
 
   void begin_session(std::uint32_t max_model_len, Mode /*mode*/) override { max_model_len_ = max_model_len; }
+
+  void reset(std::uint32_t slot) override { backbone_.reset(slot); }
 
   void step(const Batch& batch) override {
     heads_.draft(batch, backbone_.run(batch, max_model_len_ - 1));
@@ -105,12 +109,12 @@ class NativeDrafter final : public Drafter {
  private:
   [[nodiscard]] std::string_view format_name() const { return format_ == WeightFormat::bf16 ? "bf16" : "int8"; }
 
-  /// Times the largest ordinary decode round: every slot drafts on a full window, after all its drafts were accepted.
+  /// Times a large decode round: every slot drafts on a context of some length, after all its drafts were accepted.
   Duration rehearse() {
     const Geometry& geometry = spec_.geometry;
     const std::uint32_t requests = geometry.max_slots;
     const std::uint32_t new_rows = std::min({1 + geometry.num_spec, geometry.window, geometry.max_rows / requests});
-    const std::int64_t anchor_pos = geometry.window;
+    const std::int64_t anchor_pos = std::min(geometry.window, kRehearsedContext);
     std::vector<Entry> entries;
     for (std::uint32_t slot = 0; slot < requests; ++slot) {
       entries.push_back({.range = {0, anchor_pos},
@@ -137,6 +141,7 @@ class NativeDrafter final : public Drafter {
   }
 
   Spec spec_;
+  bool window_was_given_;
   WeightFormat format_;
   Machine machine_;
   Weights weights_;

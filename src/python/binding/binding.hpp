@@ -43,6 +43,12 @@ class GilReleased {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
+template <typename Call>
+auto without_gil(Call call) {
+  const GilReleased released;
+  return call();
+}
+
 /// A forked copy of an object has none of its threads and shares its sockets, so it must be left as it is.
 struct DeleteUnlessForked {
   template <typename T>
@@ -71,9 +77,8 @@ T whole(nb::handle value, std::string_view name) {
                           std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
 }
 
-inline Spec spec_of(nb::handle json_text) {
-  return protocol::spec_from_json(nlohmann::json::parse(nb::cast<std::string>(json_text)));
-}
+inline nlohmann::json json_of(nb::handle text) { return nlohmann::json::parse(nb::cast<std::string>(text)); }
+inline Spec spec_of(nb::handle json_text) { return protocol::spec_from_json(json_of(json_text)); }
 
 /// A span of time that Python gives in milliseconds.
 template <typename Unit>

@@ -1,11 +1,9 @@
-#include "dspark/client.hpp"
-
 #include <nanobind/stl/optional.h>
 
 #include <cstring>
-#include <mutex>
 
-#include "python/binding/binding.hpp"
+#include "client/offer_fetcher.hpp"
+#include "python/binding/python_client.hpp"
 
 namespace dspark::python {
 namespace {
@@ -14,15 +12,18 @@ using std::chrono::microseconds;
 
 ClientOptions client_options(const nb::kwargs& given) {
   const auto time = [&](const char* name) { return from_ms<microseconds>(given[name], name); };
+  const bool asks = given["spec_json"].is_none();
   return {.endpoint = nb::str(given["endpoint"]).c_str(),
-          .spec = spec_of(given["spec_json"]),
+          .spec = asks ? Spec{} : spec_of(given["spec_json"]),
           .mode = nb::bool_(given["sampled"]) ? Mode::sampled : Mode::greedy,
           .want_margins = static_cast<bool>(nb::bool_(given["want_margins"])),
           .name = nb::str(given["name"]).c_str(),
           .deadline = time("deadline_ms"),
           .bulk_deadline = time("bulk_deadline_ms"),
           .connect_timeout = time("connect_timeout_ms"),
-          .spin = time("spin_ms")};
+          .spin = time("spin_ms"),
+          .ask_for_spec =
+              asks ? std::optional(protocol::partial_spec_from_json(json_of(given["fields_json"]))) : std::nullopt};
 }
 
 std::vector<Ask> asks_of(const nb::iterable& given) {
@@ -39,8 +40,9 @@ std::vector<Ask> asks_of(const nb::iterable& given) {
 }
 
 /// Copies, since the client's own arrays last only until the next round.
-nb::object to_python(const Round* round) {
+nb::object to_python(PythonClient& self, const Round* round) {
   if (round == nullptr) return nb::none();
+  self.count(*round);
   const auto copy = [](auto values) { return nb::bytearray(values.data(), values.size_bytes()); };
   nb::list all;
   for (const Drafts& drafts : round->drafts) {
@@ -51,49 +53,7 @@ nb::object to_python(const Round* round) {
   return all;
 }
 
-class PythonClient {
- public:
-  /// The sole use of the client, which the GIL cannot guard because waiting gives it up.
-  class Turn {
-   public:
-    explicit Turn(PythonClient& owner) : owner_(&owner), lock_(owner.mutex_, std::try_to_lock) {
-      if (!lock_) throw UsageError("another thread is using this client; use it from one thread at a time");
-    }
-
-    Client* operator->() const {
-      if (!owner_->client_) throw UsageError("the client is closed");
-      return owner_->client_.get();
-    }
-
-   private:
-    PythonClient* owner_;
-    std::unique_lock<std::mutex> lock_;
-  };
-
-  explicit PythonClient(const nb::kwargs& given) {
-    const ClientOptions options = client_options(given);
-    const GilReleased released;
-    client_.reset(new Client(options));
-  }
-
-  void close() {
-    const Turn turn(*this);
-    const GilReleased released;
-    client_.reset();
-  }
-
- private:
-  std::mutex mutex_;
-  Owned<Client> client_;
-};
-
 using Turn = PythonClient::Turn;
-
-template <typename Call>
-auto without_gil(Call call) {
-  const GilReleased released;
-  return call();
-}
 
 std::uint32_t slot_of(nb::handle slot) { return whole<std::uint32_t>(slot, "slot"); }
 
@@ -123,7 +83,7 @@ nb::tuple resume(PythonClient& self, nb::handle slot, nb::handle anchor_pos) {
 nb::object draft(PythonClient& self, const nb::iterable& given) {
   const std::vector<Ask> asks = asks_of(given);
   const Turn client(self);
-  return to_python(without_gil([&] { return &client->draft(asks); }));
+  return to_python(self, without_gil([&] { return &client->draft(asks); }));
 }
 
 void submit(PythonClient& self, const nb::iterable& given) {
@@ -133,19 +93,60 @@ void submit(PythonClient& self, const nb::iterable& given) {
 
 nb::object poll(PythonClient& self) {
   const Turn client(self);
-  return to_python(client->poll());
+  return to_python(self, client->poll());
 }
 
 nb::object wait(PythonClient& self) {
   const Turn client(self);
-  return to_python(without_gil([&] { return &client->wait(); }));
+  return to_python(self, without_gil([&] { return &client->wait(); }));
+}
+
+std::optional<std::string> spec_json(PythonClient& self) {
+  const Turn client(self);
+  const Spec* spec = without_gil([&] { return client->spec(); });
+  return spec != nullptr ? std::optional(protocol::spec_to_json(*spec).dump()) : std::nullopt;
+}
+
+nb::list outcome_counts(const PythonClient& self) {
+  nb::list counts;
+  for (const std::uint64_t count : self.outcome_counts()) counts.append(count);
+  return counts;
+}
+
+/// Gives whether the worker has answered, its spec as JSON or None, and why there is none.
+nb::tuple wait_for_offer(client::OfferFetcher& fetcher, nb::handle timeout_ms) {
+  const Time deadline = Clock::now() + from_ms<microseconds>(timeout_ms, "the timeout");
+  const auto [answered, offer, detail] = without_gil([&] { return fetcher.wait_until(deadline); });
+  return nb::make_tuple(answered, offer ? std::optional(protocol::spec_to_json(offer->spec).dump()) : std::nullopt,
+                        detail);
 }
 
 }  // namespace
 
+PythonClient::PythonClient(const nb::kwargs& given) {
+  const ClientOptions options = client_options(given);
+  const GilReleased released;
+  client_.reset(new Client(options));
+}
+
+void PythonClient::close() {
+  const Turn turn(*this);
+  const GilReleased released;
+  client_.reset();
+}
+
 void bind_client(nb::module_& module) {
-  nb::class_<PythonClient>(module, "Client")
-      .def(nb::init<const nb::kwargs&>())
+  nb::class_<client::OfferFetcher>(module, "OfferFetcher")
+      .def("__init__",
+           [](client::OfferFetcher* self, std::string_view endpoint) {
+             new (self) client::OfferFetcher(endpoint, ClientOptions{}.connect_timeout);
+           })
+      .def("wait", wait_for_offer);
+  nb::class_<PythonClient> type(module, "Client");
+  bind_batches(type);
+  type.def(nb::init<const nb::kwargs&>())
+      .def("spec_json", spec_json)
+      .def("outcome_counts", outcome_counts)
       .def("close", &PythonClient::close)
       .def("wait_ready", wait_ready)
       .def("set_deadlines", set_deadlines)

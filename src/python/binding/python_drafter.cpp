@@ -71,7 +71,10 @@ std::string traceback_of(nb::handle error) try {
 }
 
 PythonDrafter::PythonDrafter(nb::object hosted)
-    : hosted_(std::move(hosted)), step_(hosted_.attr("step")), spec_(spec_of(hosted_.attr("spec_json"))) {
+    : hosted_(std::move(hosted)),
+      step_(hosted_.attr("step")),
+      spec_(spec_of(hosted_.attr("spec_json"))),
+      accepts_smaller_window_(nb::bool_(hosted_.attr("drafter").attr("accepts_smaller_window"))) {
   // Only now is the geometry known to be one whose arrays are of a sane size.
   hosted_.attr("make_results")();
   results_ = {array_named<std::int32_t>(hosted_, "ids"), array_named<float>(hosted_, "confidences"),

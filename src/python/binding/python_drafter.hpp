@@ -30,6 +30,7 @@ class PythonDrafter final : public Drafter {
   explicit PythonDrafter(nb::object hosted);
 
   [[nodiscard]] Spec spec() const override { return spec_; }
+  [[nodiscard]] bool accepts_smaller_window() const override { return accepts_smaller_window_; }
   /// Lets Python's own exception through, for whoever is starting the worker.
   void prepare(const Arena& arena) override;
   void begin_session(std::uint32_t max_model_len, Mode mode) override;
@@ -42,6 +43,7 @@ class PythonDrafter final : public Drafter {
   nb::object hosted_;
   nb::object step_;
   Spec spec_;
+  bool accepts_smaller_window_;
   const std::byte* arena_start_ = nullptr;
   /// The arrays that Python writes to are Python's own, so that keeping one is harmless.
   Results results_;

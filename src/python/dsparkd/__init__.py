@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsparkd._core import ConfigError, Entry, UsageError, sample, set_log_level
 from dsparkd.backend import BackendDrafter
-from dsparkd.client import Ask, Client, ClientStatus, Drafts, Resumption
+from dsparkd.client import OUTCOMES, Ask, BatchDrafts, Client, ClientStatus, Drafts, Resumption, fetch_spec
 from dsparkd.drafter import Batch, Drafter
 from dsparkd.function import FunctionDrafter
 from dsparkd.spec import Geometry, Spec
@@ -24,9 +24,11 @@ else:
 
 
 __all__ = [
+    "OUTCOMES",
     "Ask",
     "BackendDrafter",
     "Batch",
+    "BatchDrafts",
     "Client",
     "ClientStatus",
     "ConfigError",
@@ -40,6 +42,7 @@ __all__ = [
     "Spec",
     "UsageError",
     "Worker",
+    "fetch_spec",
     "sample",
     "serve",
     "set_log_level",

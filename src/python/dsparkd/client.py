@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import json
-import math
-import sys
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from dsparkd import _core
+from dsparkd import _core, _rows
 from dsparkd._core import UsageError
-from dsparkd.spec import SUPPORT_SIZE, Spec
+from dsparkd.spec import SUPPORT_SIZE, Spec, fields_json, with_fields
 
 if TYPE_CHECKING:
     from dsparkd._core import _Drafts
@@ -33,8 +32,8 @@ Outcome = Literal[
     "disabled",
 ]
 
-# Not float16, which has the right size and the wrong bits.
-ROW_DTYPES = ("bfloat16", "uint16", "int16", "uint8")
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
 # How long Ctrl-C may have to wait.
 WAIT_SLICE_MS = 100
 
@@ -63,6 +62,27 @@ class Drafts(NamedTuple):
     worker_us: int
 
 
+@dataclass(frozen=True)
+class BatchDrafts:
+    """A round's results, with a row for each ask. They are the caller's to keep, and zero where nothing was drafted."""
+
+    # Indices into `OUTCOMES`.
+    outcomes: NDArray[np.uint8]
+    window_rows: NDArray[np.int32]
+    ids: NDArray[np.int32]
+    confidences: NDArray[np.float32]
+    # These three have no columns unless the client wants margins, or is sampled.
+    margins: NDArray[np.float32]
+    support: NDArray[np.int32]
+    q: NDArray[np.float32]
+    worker_us: int
+
+    @property
+    def drafted(self) -> NDArray[np.bool_]:
+        drafted: NDArray[np.bool_] = self.outcomes == OUTCOMES.index("drafted")
+        return drafted
+
+
 class Resumption(NamedTuple):
     """Either the slot is decoding again, or it needs the rows from `prefill_from` on."""
 
@@ -80,13 +100,16 @@ class ClientStatus(NamedTuple):
 class Client:
     """Connects in the background. For one thread at a time; other threads run while it waits.
 
+    Without a `spec` it asks the worker for one. `fields` are any of a spec's or a geometry's, such as `max_slots`, and
+    take the place of those.
+
     A wrong call raises `UsageError` and changes nothing. Trouble with the worker or the network is an outcome.
     """
 
     def __init__(
         self,
         endpoint: str,
-        spec: Spec,
+        spec: Spec | None = None,
         *,
         sampled: bool = False,
         want_margins: bool = False,
@@ -96,14 +119,22 @@ class Client:
         bulk_deadline_ms: float = 500,
         connect_timeout_ms: float = 1000,
         spin_ms: float = 1,
+        **fields: Any,
     ) -> None:
-        if not isinstance(spec, Spec):
-            raise _core.ConfigError(f"spec is a {type(spec).__name__}; give a dsparkd.Spec")
-        self.spec = spec if max_model_len is None else dataclasses.replace(spec, max_model_len=max_model_len)
+        if spec is not None and not isinstance(spec, Spec):
+            raise _core.ConfigError(f"spec is a {type(spec).__name__}; give a dsparkd.Spec, or leave it out")
+        fields = {
+            name: value for name, value in {**fields, "max_model_len": max_model_len}.items() if value is not None
+        }
+        if spec is not None:
+            self.spec = with_fields(spec, fields)
         self.sampled = sampled
+        self._wants_margins = bool(want_margins)
+        self._staging = _rows.Staging()
         self._client = _core.Client(
             endpoint=endpoint,
-            spec_json=json.dumps(self.spec.to_json()),
+            spec_json=None if spec is None else json.dumps(self.spec.to_json()),
+            fields_json=fields_json(fields),
             sampled=sampled,
             want_margins=want_margins,
             name=name,
@@ -112,6 +143,14 @@ class Client:
             connect_timeout_ms=connect_timeout_ms,
             spin_ms=spin_ms,
         )
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """That of the session. If the worker was asked for it, it is there once the client is ready."""
+        spec_json = self._client.spec_json()
+        if spec_json is None:
+            raise UsageError(f"the client has no spec ({self.status().detail}); wait until it is ready")
+        return Spec.from_json(json.loads(spec_json))
 
     def __enter__(self) -> Client:
         return self
@@ -127,14 +166,17 @@ class Client:
 
     def wait_ready(self, timeout_s: float = 10) -> None:
         """Raises `ConnectionError`, with the reason, if the worker refuses for good or the time runs out."""
-        deadline = time.monotonic() + timeout_s
-        while True:
-            left_ms = max(0, 1000 * (deadline - time.monotonic()))
-            status = ClientStatus(*self._client.wait_ready(min(left_ms, WAIT_SLICE_MS)))
+        for slice_ms in _wait_slices_ms(timeout_s):
+            status = ClientStatus(*self._client.wait_ready(slice_ms))
             if status.connected:
                 return
-            if status.disabled or left_ms == 0:
-                raise ConnectionError(status.detail)
+            if status.disabled:
+                break
+        raise ConnectionError(status.detail)
+
+    def outcome_counts(self) -> dict[Outcome, int]:
+        """How many asks have ended in each way."""
+        return dict(zip(OUTCOMES, self._client.outcome_counts(), strict=True))
 
     def set_deadlines(self, deadline_ms: float, bulk_deadline_ms: float) -> None:
         self._client.set_deadlines(deadline_ms, bulk_deadline_ms)
@@ -150,11 +192,34 @@ class Client:
         bits.
         """
         geometry = self.spec.geometry
-        _check_rows(rows, geometry.row_bytes)
+        _rows.check_rows(rows, geometry.row_bytes)
         if first_pos < 0:
             raise UsageError(f"first_pos is {first_pos}; positions start at 0")
         skipped = max(0, len(rows) - geometry.window)
-        self._client.append(slot, first_pos + skipped, _bytes_of(rows[skipped:]).reshape(-1, geometry.row_bytes))
+        self._client.append(slot, first_pos + skipped, _rows.bytes_of(rows[skipped:], geometry.row_bytes))
+
+    def append_batch(
+        self,
+        rows: Any,
+        slots: ArrayLike,
+        first_pos: ArrayLike,
+        row_counts: ArrayLike,
+        first_rows: ArrayLike | None = None,
+    ) -> None:
+        """`append` for many requests. Request i has `row_counts[i]` of `rows`, from `first_rows[i]` on.
+
+        By default their rows follow each other. A tensor on a device comes over in one copy, through pinned memory.
+        """
+        row_bytes = self.spec.geometry.row_bytes
+        _rows.check_rows(rows, row_bytes)
+        table = _table(
+            slots=slots, first_pos=first_pos, first_rows=0 if first_rows is None else first_rows, row_counts=row_counts
+        )
+        if first_rows is None:
+            table[2] = np.cumsum(table[3]) - table[3]
+        if _rows.is_on_device(rows) and len(rows) * row_bytes <= _rows.MAX_STAGING_BYTES:
+            rows = self._staging.to_host(rows).reshape(-1, row_bytes)
+        self._client.append_batch(_rows.bytes_of(rows, row_bytes), table)
 
     def resume(self, slot: int, anchor_pos: int) -> Resumption:
         """For a request that comes back, after preemption or a restore, with its anchor at `anchor_pos`."""
@@ -167,6 +232,33 @@ class Client:
     def draft(self, asks: Iterable[Ask]) -> list[Drafts]:
         """A whole round. The results are in the order of the asks."""
         return _round(self._client.draft(asks))
+
+    def draft_batch(
+        self,
+        slots: ArrayLike,
+        anchor_tokens: ArrayLike,
+        *,
+        wanted: ArrayLike = 0,
+        verified: ArrayLike = 0,
+        sample: ArrayLike = False,
+        seeds: ArrayLike = 0,
+    ) -> BatchDrafts:
+        """`draft`, with the fields of the asks as arrays or one value for all. An anchor token of -1 only stores."""
+        table = _table(
+            slots=slots, anchor_tokens=anchor_tokens, wanted=wanted, verified=verified, sample=sample, seeds=seeds
+        )
+        count, num_spec = table.shape[1], self.spec.geometry.num_spec
+        distributions = (count, num_spec if self.sampled else 0, SUPPORT_SIZE)
+        arrays = (
+            np.zeros(count, np.uint8),
+            np.zeros(count, np.int32),
+            np.zeros((count, num_spec), np.int32),
+            np.zeros((count, num_spec), np.float32),
+            np.zeros((count, num_spec if self._wants_margins else 0), np.float32),
+            np.zeros(distributions, np.int32),
+            np.zeros(distributions, np.float32),
+        )
+        return BatchDrafts(*arrays, self._client.draft_batch(table, arrays))
 
     def submit(self, asks: Iterable[Ask]) -> None:
         """Begins a round and returns at once. Collect it with `poll` or `wait` before the next."""
@@ -186,24 +278,36 @@ class Client:
         return None if text is None else dict(json.loads(text))
 
 
-def _is_tensor(rows: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(rows, torch.Tensor)
+def fetch_spec(endpoint: str, timeout_s: float = 10) -> Spec:
+    """Asks a worker for its spec, and leaves its session alone. Raises `ConnectionError` with the reason."""
+    fetcher = _core.OfferFetcher(endpoint)
+    for slice_ms in _wait_slices_ms(timeout_s):
+        answered, spec_json, detail = fetcher.wait(slice_ms)
+        if spec_json is not None:
+            return Spec.from_json(json.loads(spec_json))
+        if answered:
+            break
+    raise ConnectionError(detail)
 
 
-def _check_rows(rows: Any, row_bytes: int) -> None:
-    if not isinstance(rows, np.ndarray) and not _is_tensor(rows):
-        raise UsageError(f"the rows are a {type(rows).__name__}; give a NumPy array or a PyTorch tensor")
-    if str(rows.dtype).removeprefix("torch.") not in ROW_DTYPES:
-        raise UsageError(f"the rows are {rows.dtype}; give bfloat16, or its bits as uint16, int16 or uint8")
-    if rows.ndim < 2 or math.prod(rows.shape[1:]) * rows.itemsize != row_bytes:
-        raise UsageError(f"the rows have the shape {tuple(rows.shape)}; give [n, ...] with {row_bytes} bytes to a row")
+def _wait_slices_ms(timeout_s: float) -> Iterator[float]:
+    """Short waits that add up to the timeout, so that Ctrl-C gets through. The last is 0."""
+    deadline = time.monotonic() + timeout_s
+    while (left_ms := 1000 * (deadline - time.monotonic())) > 0:
+        yield min(left_ms, WAIT_SLICE_MS)
+    yield 0
 
 
-def _bytes_of(rows: Any) -> NDArray[np.uint8]:
-    if _is_tensor(rows):
-        rows = rows.detach().cpu().contiguous().view(sys.modules["torch"].uint8).numpy()
-    return np.ascontiguousarray(rows).view(np.uint8)
+def _table(**columns: ArrayLike) -> NDArray[np.int64]:
+    """A row for each argument. The first has a value for each request; the others may have one for all."""
+    arrays = {name: np.asarray(values) for name, values in columns.items()}
+    count = next(iter(arrays.values())).size
+    table = np.empty((len(arrays), count), np.int64)
+    for index, (name, values) in enumerate(arrays.items()):
+        if (values.size and values.dtype.kind not in "biu") or values.shape not in ((), (count,)):
+            raise UsageError(f"{name} is {values.dtype} of the shape {values.shape}; give {count} whole numbers")
+        table[index] = values
+    return table
 
 
 def _round(finished: list[_Drafts]) -> list[Drafts]:

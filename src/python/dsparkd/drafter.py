@@ -38,6 +38,8 @@ class Drafter(ABC):
     """Set `spec` and write `step`. After `prepare`, all calls come from one thread."""
 
     spec: Spec
+    # Whether a session may have a smaller window than the spec. Its ranges are then shorter, and nothing else changes.
+    accepts_smaller_window: bool = False
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:  # noqa: B027
         """Called once before listening: the time to register the memory that rows arrive in, and to warm up."""
@@ -46,7 +48,7 @@ class Drafter(ABC):
         """Called after each accepted HELLO."""
 
     def reset(self, slot: int) -> None:  # noqa: B027
-        """Forget the slot."""
+        """The slot is free or starts again, so its memory can go."""
 
     @abstractmethod
     def step(self, batch: Batch) -> None:

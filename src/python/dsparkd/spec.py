@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -76,6 +77,19 @@ class Spec:
     def to_json(self) -> dict[str, Any]:
         identities = {"identity": self.identity.hex(), "markov_identity": self.markov_identity.hex()}
         return {**dataclasses.asdict(self), **identities}
+
+
+def with_fields(spec: Spec, fields: Mapping[str, Any]) -> Spec:
+    """`spec` with some fields replaced, its own or its geometry's."""
+    shape = _known(Geometry, fields)
+    rest = {name: value for name, value in fields.items() if name not in shape}
+    return dataclasses.replace(spec, geometry=dataclasses.replace(spec.geometry, **shape), **rest)
+
+
+def fields_json(fields: Mapping[str, Any]) -> str:
+    """Checks some fields of a spec, and gives them as C++ reads them."""
+    whole = with_fields(Spec(), fields).to_json()
+    return json.dumps({name: {**whole, **whole["geometry"]}[name] for name in fields})
 
 
 def _known(kind: type[Geometry | Spec], fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,19 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsparkd import Batch, Drafter, Spec, sample
+from dsparkd.torch_drafter.cache import PAGE_POSITIONS
 from dsparkd.torch_drafter.model import Model
 from dsparkd.torch_drafter.pipeline import NewRows, Pipeline, Request
 from dsparkd.torch_drafter.runner import Runner
 
 CLIENT_DEADLINE_MS = 50
 WARM_UP_STEPS = 3
+REHEARSED_CONTEXT = 256
 
 log = logging.getLogger("dsparkd")
 
 
 class TorchDrafter(Drafter):
-    """It has no `reset`: the range of each entry already hides whatever else a ring holds."""
-
     _pipeline: Pipeline
 
     def __init__(self, model: Model, spec: Spec, runner: Runner) -> None:
@@ -32,6 +32,7 @@ class TorchDrafter(Drafter):
         self._runner = runner
         self._warm_step_ms = 0.0
         self._non_finite_entries = 0
+        self._cache_full_entries = 0
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:
         self._runner.register(arena)
@@ -52,16 +53,26 @@ class TorchDrafter(Drafter):
         with self._runner.running():
             self._pipeline.limit_positions(max_model_len)
 
+    def reset(self, slot: int) -> None:
+        self._pipeline.cache.release(slot)
+
     def step(self, batch: Batch) -> None:
         entries = batch.entries
-        runs = [NewRows(entry.slot, entry.first_row, entry.row_count, entry.first_pos) for entry in entries]
+        for index, entry in enumerate(entries):
+            if not self._pipeline.cache.hold(entry.slot, entry.begin, entry.end):
+                batch.failed[index] = 1
+                self._cache_full_entries += 1
+        served = [index for index in range(len(entries)) if not batch.failed[index]]
+        storing = {index: entries[index] for index in served if entries[index].row_count}
+        drafting = [index for index in served if entries[index].wanted]
         with self._runner.running():
+            runs = [NewRows(e.slot, e.first_row, e.row_count, e.first_pos) for e in storing.values()]
             self._pipeline.store(batch.rows, runs)
-            if drafting := [index for index, entry in enumerate(entries) if entry.wanted]:
-                self._draft(batch, drafting)
+            for group in self._pipeline.groups([entries[index].slot for index in drafting]):
+                self._draft(batch, [drafting[place] for place in group])
             finite = self._pipeline.finite_rows()
-        for index, run in enumerate(runs):
-            if not finite[run.first_row : run.first_row + run.row_count].all():
+        for index, entry in storing.items():
+            if not finite[entry.first_row : entry.first_row + entry.row_count].all():
                 batch.failed[index] = 1
                 self._non_finite_entries += 1
 
@@ -79,12 +90,14 @@ class TorchDrafter(Drafter):
             "dtype": str(self._model.fc.weight.dtype).removeprefix("torch."),
             "warm_step_ms": round(self._warm_step_ms, 3),
             "non_finite_entries": self._non_finite_entries,
+            "cached_positions": PAGE_POSITIONS * self._pipeline.cache.pages_in_use(),
+            "cache_full_entries": self._cache_full_entries,
         }
 
     def _draft(self, batch: Batch, indices: Sequence[int]) -> None:
         """Drafts for the entries at `indices`. The worker itself fails one whose results are not finite."""
         entries = [batch.entries[index] for index in indices]
-        self._pipeline.begin_blocks([Request(e.slot, e.end - e.begin, e.anchor_token, e.anchor_pos) for e in entries])
+        self._pipeline.begin_blocks([Request(e.slot, e.begin, e.anchor_token, e.anchor_pos) for e in entries])
         for position in range(max(entry.wanted for entry in entries)):
             self._pipeline.pick(position)
             if any(entry.sample for entry in entries):
@@ -110,15 +123,20 @@ class TorchDrafter(Drafter):
                 self._pipeline.replace_pick(position, request, token)
 
     def _rehearse_ms(self) -> float:
-        """Times the largest ordinary decode round: every slot drafts, after all of its last drafts were accepted."""
-        geometry = self.spec.geometry
-        count = min(1 + geometry.num_spec, geometry.window, geometry.max_rows // geometry.max_slots)
-        slots = range(geometry.max_slots)
+        """Times a large decode round: every slot drafts, after all of its last drafts were accepted."""
+        geometry, pipeline = self.spec.geometry, self._pipeline
+        end = min(geometry.window, REHEARSED_CONTEXT)
+        count = min(1 + geometry.num_spec, end, geometry.max_rows // geometry.max_slots)
+        slots = [slot for slot in range(geometry.max_slots) if pipeline.cache.hold(slot, 0, end)]
         rows = np.zeros((len(slots) * count, geometry.row_bytes), dtype=np.uint8)
         start = time.perf_counter()
-        self._pipeline.store(rows, [NewRows(slot, slot * count, count, 0) for slot in slots])
-        self._pipeline.begin_blocks([Request(slot, count, 0, count) for slot in slots])
-        for position in range(geometry.num_spec):
-            self._pipeline.pick(position)
-        self._pipeline.picks()
-        return 1000 * (time.perf_counter() - start)
+        pipeline.store(rows, [NewRows(slot, place * count, count, end - count) for place, slot in enumerate(slots)])
+        for group in pipeline.groups(slots):
+            pipeline.begin_blocks([Request(slots[place], 0, 0, end) for place in group])
+            for position in range(geometry.num_spec):
+                pipeline.pick(position)
+            pipeline.picks()
+        taken_ms = 1000 * (time.perf_counter() - start)
+        for slot in slots:
+            self.reset(slot)
+        return taken_ms

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from dsparkd import ConfigError, Drafter, Geometry, Spec
+from dsparkd import ConfigError, Drafter, Geometry, Spec, _core
+from dsparkd.spec import fields_json
 from dsparkd.torch_drafter.checkpoint import Checkpoint
 from dsparkd.torch_drafter.drafter import TorchDrafter
 from dsparkd.torch_drafter.runner import CudaRunner, Runner
 
-DEFAULT_WINDOW = 128
-DEFAULT_SLOTS = 4
 MAX_MODEL_LEN = 1 << 20
 MIN_SAMPLED_VOCABULARY = 32
 # Not float16: the residual streams of real targets overflow it.
@@ -48,7 +49,9 @@ def load(
         raise ConfigError(f"dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
     checkpoint = Checkpoint(source)
     spec = _spec(checkpoint, window, num_spec, max_slots, max_rows, identity)
-    return TorchDrafter(checkpoint.load(runner.device, DTYPES[dtype]), spec, runner)
+    drafter = TorchDrafter(checkpoint.load(runner.device, DTYPES[dtype]), spec, runner)
+    drafter.accepts_smaller_window = window is None
+    return drafter
 
 
 def _runner(name: str) -> Runner:
@@ -70,23 +73,21 @@ def _spec(
     identity: bytes | None,
 ) -> Spec:
     config = checkpoint.config
-    window = _count("window", window, DEFAULT_WINDOW)
-    num_spec = _count("num_spec", num_spec, config.block_size)
-    max_slots = _count("max_slots", max_slots, DEFAULT_SLOTS)
+    num_spec = config.block_size if num_spec is None else num_spec
     if num_spec > config.block_size:
         raise ConfigError(f"num_spec {num_spec} is above the checkpoint's block_size; use {config.block_size} or less")
-    geometry = Geometry(
-        hidden=config.hidden_size,
-        taps=config.target_layer_ids,
-        window=window,
-        num_spec=num_spec,
-        vocab_size=config.vocab_size,
-        noise_token=config.mask_token_id,
-        max_slots=max_slots,
-        max_rows=_count("max_rows", max_rows, max_slots * window),
-    )
+    model: dict[str, Any] = {
+        "hidden": config.hidden_size,
+        "taps": config.target_layer_ids,
+        "num_spec": num_spec,
+        "vocab_size": config.vocab_size,
+        "noise_token": config.mask_token_id,
+    }
+    sizes = {"window": window, "max_slots": max_slots, "max_rows": max_rows}
+    given = {name: value for name, value in sizes.items() if value is not None}
+    window, max_slots, max_rows = _core.checkpoint_sizes(fields_json(model), fields_json(given))
     return Spec(
-        geometry=geometry,
+        geometry=Geometry(**model, window=window, max_slots=max_slots, max_rows=max_rows),
         identity=checkpoint.identity() if identity is None else identity,
         markov_identity=bytes(32),
         max_model_len=MAX_MODEL_LEN,
@@ -94,9 +95,3 @@ def _spec(
         offers_margins=True,
         offers_sampling=config.vocab_size >= MIN_SAMPLED_VOCABULARY,
     )
-
-
-def _count(name: str, value: int | None, default: int) -> int:
-    if value is not None and value < 1:
-        raise ConfigError(f"{name} must be at least 1, not {value}")
-    return default if value is None else value

@@ -1,14 +1,14 @@
 """The model's work in a step, cut into stages over fixed buffers so that a GPU can replay them as graphs.
 
 A step stores its new rows, runs one block for each request that wants drafts, and then picks the drafts position by
-position. Position p of a slot lives in cell p % window of that slot's ring. Nothing is ever erased: a block sees only
-the cells of its request's valid range, which makes rollbacks and resets free. Padding works on one spare ring.
+position. Blocks run in groups, each padded to the length of its longest context, so their cost follows the context and
+not the window.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,8 +18,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dsparkd.spec import Geometry
+from dsparkd.torch_drafter.cache import PAGE_POSITIONS, SPARE_PAGE, PagedCache
 from dsparkd.torch_drafter.model import KeysValues, Model
-from dsparkd.torch_drafter.runner import Runner, Stage
+from dsparkd.torch_drafter.runner import Runner, Stage, doubling_sizes
+
+# Bounds the keys and values that a group of blocks gathers for one layer. The longest window has one page more.
+MAX_GROUP_PAGES = 1024
 
 
 class NewRows(NamedTuple):
@@ -31,7 +35,7 @@ class NewRows(NamedTuple):
 
 class Request(NamedTuple):
     slot: int
-    context_rows: int
+    begin: int
     anchor_token: int
     anchor_pos: int
 
@@ -66,15 +70,12 @@ class Pipeline:
         config, slots, drafts = model.config, geometry.max_slots, geometry.num_spec
         zeros = partial(torch.zeros, device=runner.device)
 
-        ring = (slots + 1, geometry.window, config.num_key_value_heads, config.head_dim)
-        self._rings = [KeysValues(zeros(ring, dtype=self._dtype), zeros(ring, dtype=self._dtype)) for _ in model.layers]
-        self._spare_slot = slots
-
         self._rows = zeros((geometry.max_rows, geometry.row_bytes), dtype=torch.uint8)
         self._row_places = zeros((geometry.max_rows, 2), dtype=torch.int64)
         self._row_is_finite = zeros(geometry.max_rows, dtype=torch.bool)
 
         self._requests = zeros((slots, len(Request._fields)), dtype=torch.int64)
+        self._page_table = zeros(MAX_GROUP_PAGES + 1, dtype=torch.int64)
         self._last_position = zeros((), dtype=torch.int64)
         self._hidden = zeros((slots, drafts, config.hidden_size), dtype=self._dtype)
         self._markov_state = zeros((slots, config.markov_rank), dtype=self._dtype)
@@ -84,22 +85,31 @@ class Pipeline:
         self._margins = zeros((slots, drafts), dtype=torch.float32)
         self._request_count = 0
 
+        self.cache = PagedCache(config, geometry, self._dtype, runner)
+
         self._store = SizedStages(runner, geometry.max_rows, self._store_stage)
-        self._block = SizedStages(runner, slots, self._block_stage)
+        self._context_sizes = doubling_sizes(self.cache.max_pages_per_slot)
+        self._blocks = {
+            pages: SizedStages(runner, self._group_limit(pages), partial(self._block_stage, pages))
+            for pages in reversed(self._context_sizes)
+        }
         self._picks = [SizedStages(runner, slots, partial(self._pick_stage, index)) for index in range(drafts)]
 
     def limit_positions(self, max_model_len: int) -> None:
         self._last_position.fill_(max_model_len - 1)
 
     def store(self, rows: NDArray[np.uint8], runs: Sequence[NewRows]) -> None:
-        """Rows that no run claims, such as those of a refused entry, go to the spare ring."""
+        """The cache must hold the runs' positions. Rows that no run claims go to the spare page."""
         if len(rows) == 0:
             return
-        places = np.full((self._geometry.max_rows, 2), (self._spare_slot, 0), dtype=np.int64)
+        places = np.full((self._geometry.max_rows, 2), (SPARE_PAGE, 0), dtype=np.int64)
         for run in runs:
+            pages, end = self.cache.pages_of(run.slot), run.first_pos + run.row_count
+            positions = np.arange(run.first_pos, end)
+            skipped = run.first_pos // PAGE_POSITIONS - pages.numbers.start
             claimed = places[run.first_row : run.first_row + run.row_count]
-            claimed[:, 0] = run.slot
-            claimed[:, 1] = np.arange(run.first_pos, run.first_pos + run.row_count)
+            claimed[:, 0] = np.take(pages.held[skipped:], positions // PAGE_POSITIONS - pages.numbers.start - skipped)
+            claimed[:, 1] = positions
         _upload(self._row_places, places)
         # As bytes, because rows on the wire need not be aligned.
         _upload(self._rows[: len(rows)], rows)
@@ -109,11 +119,27 @@ class Pipeline:
         """Which rows of the last `store` were usable."""
         return self._row_is_finite.cpu().numpy()
 
+    def groups(self, slots: Sequence[int]) -> Iterator[list[int]]:
+        """Splits indices into `slots` into as few groups as can each begin their blocks together."""
+        waiting = sorted(range(len(slots)), key=lambda index: self._context_size(slots[index]), reverse=True)
+        while waiting:
+            count = self._group_limit(self._context_size(slots[waiting[0]]))
+            yield waiting[:count]
+            waiting = waiting[count:]
+
     def begin_blocks(self, requests: Sequence[Request]) -> None:
-        padding = [Request(self._spare_slot, 0, 0, 0)] * (self._geometry.max_slots - len(requests))
+        """For one group."""
+        pages = max(self._context_size(request.slot) for request in requests)
+        table = np.full((len(requests), pages), SPARE_PAGE, dtype=np.int64)
+        for row, request in zip(table, requests, strict=True):
+            held = self.cache.pages_of(request.slot).held
+            row[: len(held)] = held
+        # Padding sees no context, so it may read whatever pages are left in the table.
+        _upload(self._page_table[: table.size], table.reshape(-1))
+        padding = [Request(0, 0, 0, 0)] * (self._geometry.max_slots - len(requests))
         _upload(self._requests, np.array([*requests, *padding], dtype=np.int64))
         self._request_count = len(requests)
-        self._block.run(len(requests))
+        self._blocks[pages].run(len(requests))
 
     def pick(self, index: int) -> None:
         """Takes the best token as draft `index` of every request. Call it for 0, 1, 2 and so on."""
@@ -130,27 +156,35 @@ class Pipeline:
         outputs = (self._tokens[:, 1:], self._confidences, self._margins)
         return Picks(*(output[: self._request_count].cpu().numpy() for output in outputs))
 
+    def _context_size(self, slot: int) -> int:
+        """In pages, rounded up to a size that there are stages for."""
+        return self._context_sizes[bisect_left(self._context_sizes, len(self.cache.pages_of(slot).held))]
+
+    def _group_limit(self, pages: int) -> int:
+        return max(1, min(self._geometry.max_slots, MAX_GROUP_PAGES // pages))
+
     def _store_stage(self, size: int) -> None:
-        slots, positions = self._row_places[:size].unbind(dim=1)
+        pages, positions = self._row_places[:size].unbind(dim=1)
         rows = self._rows[:size].view(torch.bfloat16).to(self._dtype)
-        cells = positions % self._geometry.window
+        cells = positions % PAGE_POSITIONS
         finite = self._row_is_finite[:size].fill_(True)
-        for rings, layer in zip(self._rings, self._model.context(rows, positions), strict=True):
-            for ring, fresh in zip(rings, layer, strict=True):
+        for cached, layer in zip(self.cache.layers, self._model.context(rows, positions), strict=True):
+            for pool, fresh in zip(cached, layer, strict=True):
                 finite &= fresh.isfinite().flatten(1).all(dim=1)
-                # A masked NaN still poisons attention (0 * NaN), so none may ever enter a ring.
-                ring[slots, cells] = fresh.nan_to_num(0.0, 0.0, 0.0)
+                # A masked NaN still poisons attention (0 * NaN), so none may ever enter the cache.
+                pool[pages, cells] = fresh.nan_to_num(0.0, 0.0, 0.0)
 
-    def _block_stage(self, size: int) -> None:
-        slots, context_rows, anchor_tokens, anchor_positions = self._requests[:size].unbind(dim=1)
-        window, block_size = self._geometry.window, self._model.config.block_size
-        arange = partial(torch.arange, device=slots.device)
+    def _block_stage(self, pages: int, size: int) -> None:
+        _, begins, anchor_tokens, anchor_positions = self._requests[:size].unbind(dim=1)
+        block_size = self._model.config.block_size
+        arange = partial(torch.arange, device=begins.device)
 
-        cell_ages = (anchor_positions[:, None] - 1 - arange(window)) % window
-        in_range = cell_ages < context_rows[:, None]
+        cell_positions = (begins - begins % PAGE_POSITIONS)[:, None] + arange(pages * PAGE_POSITIONS)
+        in_range = (begins[:, None] <= cell_positions) & (cell_positions < anchor_positions[:, None])
         visible = torch.cat([in_range, in_range.new_ones(size, block_size)], dim=1)
         positions = torch.minimum(anchor_positions[:, None] + arange(block_size), self._last_position)
-        context = (KeysValues(rings.keys[slots], rings.values[slots]) for rings in self._rings)
+        table = self._page_table[: size * pages].view(size, pages)
+        context = (KeysValues(*(pool[table].flatten(1, 2) for pool in cached)) for cached in self.cache.layers)
 
         # The whole block runs even for fewer drafts: its rows see each other.
         hidden = self._model.block(anchor_tokens[:, None], positions[:, None], context, visible[:, None])

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +20,17 @@ Stage = Callable[[], None]
 
 # Libraries pick kernels and allocate workspaces on first use, which they may not do during a capture.
 RUNS_BEFORE_CAPTURE = 2
+# Of a GPU's free memory. The rest is for the stages' temporaries.
+GPU_POOL_SHARE = 0.7
+# Python's mmap has a name for it only from 3.13 on.
+MAP_NORESERVE = 0x4000
+
+
+class Pool(NamedTuple):
+    """Pages that start as zeros and never move. `discard(index)` says that a page's contents are no longer needed."""
+
+    pages: torch.Tensor
+    discard: Callable[[int], None]
 
 
 class Runner:
@@ -31,6 +45,19 @@ class Runner:
 
     def compile(self, stage: Stage) -> Stage:
         return stage
+
+    def make_pool(self, count: int, page_shape: tuple[int, ...], dtype: torch.dtype) -> Pool:
+        """Up to `count` pages. Here a page takes memory only from its first use until it is discarded."""
+        page_bytes = math.prod(page_shape) * dtype.itemsize
+        memory = mmap.mmap(-1, count * page_bytes, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+
+        def discard(index: int) -> None:
+            start = index * page_bytes + -index * page_bytes % mmap.PAGESIZE
+            length = ((index + 1) * page_bytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            if length > 0:
+                memory.madvise(mmap.MADV_DONTNEED, start, length)
+
+        return Pool(torch.frombuffer(memory, dtype=dtype).view(count, *page_shape), discard)
 
     def register(self, arena: NDArray[np.uint8]) -> None:
         """Lets the device read the arena directly."""
@@ -61,6 +88,12 @@ class CudaRunner(Runner):
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
             stage()
         return graph.replay
+
+    def make_pool(self, count: int, page_shape: tuple[int, ...], dtype: torch.dtype) -> Pool:
+        """Graphs need memory that stays in place, so it is all taken now, and the requests share what fits."""
+        free_bytes, _ = torch.cuda.mem_get_info(self.device)
+        fitting = int(GPU_POOL_SHARE * free_bytes) // (math.prod(page_shape) * dtype.itemsize)
+        return Pool(torch.zeros((min(count, fitting), *page_shape), dtype=dtype, device=self.device), lambda _: None)
 
     def register(self, arena: NDArray[np.uint8]) -> None:
         # The weights were uploaded on the default stream, which ours does not wait for.

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/clock.hpp"
+
+namespace dspark::client {
+
+/// An engine without drafts adds one row a round, so a smaller piece would never catch up.
+inline constexpr std::uint32_t kSmallestPieceRows = 2;
+
+/// How many rows a round may catch up on, beside its decoding.
+struct CatchUpBudget {
+  /// If that lets a slot draft now, which is worth going near the deadline for.
+  std::uint32_t whole_rows = 0;
+  /// Otherwise.
+  std::uint32_t piece_rows = 0;
+};
+
+/// Learns how long rounds take, link and drafter together, as a fixed time plus a time for each row caught up. It has
+/// no clock. Until it has seen a cost it assumes none, so a prompt that fits the deadline is not cut up.
+class Pacer {
+ public:
+  [[nodiscard]] CatchUpBudget budget(Duration deadline) const;
+
+  void round_answered(std::uint32_t catch_up_rows, Duration took, Duration deadline);
+  void round_timed_out(std::uint32_t catch_up_rows, Duration deadline);
+
+ private:
+  /// What the fixed time leaves of the deadline.
+  [[nodiscard]] double room_ns(Duration deadline) const;
+
+  /// The time of a round that catches up on `fixed_rows_`, which is none or the smallest piece.
+  double fixed_ns_ = 0;
+  std::uint32_t fixed_rows_ = 0;
+  double per_row_ns_ = 0;
+};
+
+}  // namespace dspark::client

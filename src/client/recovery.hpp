@@ -1,0 +1,64 @@
+// The client's whole policy for a worker that fails, as a state machine with no I/O and no clock.
+//
+// It is closed, and rounds are sent; or it is open, and rounds are skipped. When the pause ends, one round probes: a
+// good one closes it, and a failure opens it again. Two things open it:
+//
+//  - Three failed rounds with no good one between them.
+//  - Too much wasted waiting. A worker that is merely slow answers the rounds that catch up, which have the longer
+//    deadline, so its failures may never come in a row. The pause is then long enough to spread the waste thin.
+//
+// It also paces reconnecting: only a good round shows that a connection works, since a peer may accept every HELLO and
+// then drop.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/clock.hpp"
+
+namespace dspark::client {
+
+class Recovery {
+ public:
+  /// What the round that missed its deadline was for.
+  enum class Missed {
+    decode,
+    /// It caught up on more rows than it had to, so the next round can be smaller.
+    large_piece,
+    smallest_piece,
+  };
+
+  /// Asked once per round.
+  bool allows_round();
+
+  /// `on_time` says that it drafted within the deadline of a decode round.
+  void round_answered(Duration waited, bool on_time);
+  void round_timed_out(Duration waited, Missed missed);
+  /// For any other failure.
+  void round_failed();
+
+  /// `by_peer` is false if the client ended it. Gives how many connections in a row have now had no good round.
+  std::uint32_t link_lost(bool by_peer);
+  /// `windows_kept` is nothing if the worker cannot tell.
+  void link_made(bool worker_was_unreachable, std::optional<bool> windows_kept);
+
+  /// The longest pause between two attempts to connect, after so many have failed.
+  static Duration backoff(std::uint32_t failed_connections);
+
+ private:
+  void open();
+
+  std::uint32_t rounds_to_skip_ = 0;
+  std::uint32_t failures_in_a_row_ = 0;
+  bool last_failure_was_timeout_ = false;
+  /// Waiting that gave nothing, less what each round is allowed; and the longest wait that is part of it.
+  Duration wasted_{};
+  Duration longest_wasted_{};
+  /// The waits since a decode round was missed, until one is on time. They too were wasted if the next is missed.
+  std::optional<Duration> waited_since_miss_;
+  /// The connection in use counts until it has had a good round.
+  std::uint32_t failed_connections_ = 0;
+  bool link_lost_by_peer_ = false;
+};
+
+}  // namespace dspark::client

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "dspark/client.hpp"
+#include "python/binding/binding.hpp"
+
+namespace dspark::python {
+
+inline constexpr std::size_t kOutcomeCount = static_cast<std::size_t>(Outcome::disabled) + 1;
+
+class PythonClient {
+ public:
+  /// The sole use of the client, which the GIL cannot guard because waiting gives it up.
+  class Turn {
+   public:
+    explicit Turn(PythonClient& owner) : owner_(&owner), lock_(owner.mutex_, std::try_to_lock) {
+      if (!lock_) throw UsageError("another thread is using this client; use it from one thread at a time");
+    }
+
+    Client* operator->() const {
+      if (!owner_->client_) throw UsageError("the client is closed");
+      return owner_->client_.get();
+    }
+
+   private:
+    PythonClient* owner_;
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  explicit PythonClient(const nb::kwargs& given);
+  void close();
+
+  /// These two need the GIL.
+  void count(const Round& round) {
+    for (const Drafts& drafts : round.drafts) ++outcome_counts_.at(static_cast<std::size_t>(drafts.outcome));
+  }
+  [[nodiscard]] const auto& outcome_counts() const { return outcome_counts_; }
+
+ private:
+  std::mutex mutex_;
+  Owned<Client> client_;
+  std::array<std::uint64_t, kOutcomeCount> outcome_counts_{};
+};
+
+/// The methods that take and give arrays.
+void bind_batches(nb::class_<PythonClient>& type);
+
+}  // namespace dspark::python
