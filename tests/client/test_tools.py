@@ -208,8 +208,8 @@ def test_hammer_does_not_pass_a_worker_that_fails_every_entry():
 
 
 def kill_in_mid_run(worker):
-    """The cut is the only thing that makes a second connection, and it comes in the middle of a round."""
-    worker.wait_for_log(r" connected", count=2)
+    """After the connections for the spec and the session, only the cut makes one, in the middle of a round."""
+    worker.wait_for_log(r" connected", count=3)
     worker.kill()
 
 

@@ -20,7 +20,8 @@ def test_hammer_is_clean_across_a_kill(geometry, scheme):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as hammer:
         try:
             with first:
-                first.wait_for_log("began a greedy session")
+                # After those for the spec and the session, only a cut in the middle of the run makes one.
+                first.wait_for_log(" connected", count=3)
                 first.kill()
             with start_worker(geometry=geometry, port=first.port):
                 report = json.loads(hammer.communicate(timeout=8 * PATIENCE_S)[0])
