@@ -1,0 +1,13 @@
+"""These tests run in .venv-vllm, on the installed package. `scripts/test vllm` sets that up."""
+
+import os
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE))
+os.environ["PYTHONPATH"] = str(HERE)
+# The tests read the figures themselves, so no log line may reset them.
+os.environ["VLLM_LOG_STATS_INTERVAL"] = "86400"
+
+import on_cpu  # noqa: E402, F401
