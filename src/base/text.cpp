@@ -6,10 +6,10 @@
 
 namespace dspark {
 
-std::string printable(std::string_view untrusted) {
+std::string printable(std::string_view untrusted, std::string_view also_escaped) {
   std::string text;
   for (const char each : untrusted) {
-    if (each >= ' ' && each <= '~' && each != '\\' && each != '"') {
+    if (each >= ' ' && each <= '~' && also_escaped.find(each) == std::string_view::npos) {
       text += each;
     } else {
       text += fmt::format("\\x{:02x}", static_cast<unsigned char>(each));

@@ -11,8 +11,8 @@
 
 namespace dspark {
 
-/// A peer's bytes as plain ASCII, safe in a log line, JSON or a label. Other bytes become \xNN.
-std::string printable(std::string_view untrusted);
+/// Untrusted bytes as one line of plain ASCII. Other bytes become \xNN, and so do those in `also_escaped`.
+std::string printable(std::string_view untrusted, std::string_view also_escaped = "");
 
 std::string errno_text(int code = errno);
 

@@ -5,6 +5,6 @@ dspark_program(dsparkd
     main.cpp config_file.cpp flags.cpp spec_options.cpp
     serve.cpp drafter_choice.cpp inject_option.cpp systemd.cpp
     tool_command.cpp probe.cpp bench.cpp hammer.cpp
-    doctor.cpp
+    doctor.cpp inspect.cpp hub.cpp
   LINKS dspark_child dspark_native dspark_server dspark_tools CLI11::CLI11)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS DSPARK_VERSION="${PROJECT_VERSION}")

@@ -27,5 +27,6 @@ std::unique_ptr<Command> make_probe();
 std::unique_ptr<Command> make_bench();
 std::unique_ptr<Command> make_hammer();
 std::unique_ptr<Command> make_doctor();
+std::unique_ptr<Command> make_inspect();
 
 }  // namespace dspark::cli

@@ -1,13 +1,13 @@
 #include "cli/drafter_choice.hpp"
 
-#include <cstdlib>
-
+#include "cli/hub.hpp"
 #include "cli/spec_options.hpp"
 
 namespace dspark::cli {
 namespace {
 
-constexpr std::string_view kForms = "hash, null, dspark:DIR, torch:DIR_OR_HUB_ID, python:MODULE:FACTORY or exec:PATH";
+constexpr std::string_view kForms =
+    "hash, null, dspark:DIR_OR_HUB_ID, torch:DIR_OR_HUB_ID, python:MODULE:FACTORY or exec:PATH";
 constexpr unsigned kMaxThreads = 1024;
 
 }  // namespace
@@ -15,6 +15,7 @@ constexpr unsigned kMaxThreads = 1024;
 void DrafterChoice::declare(Flags& flags) {
   using std::chrono::seconds;
   flags.text("--drafter", "KIND", choice_, std::string(kForms));
+  flags.text("--target", "DIR_OR_HUB_ID", target_, "dspark, torch: the model whose tables the drafter borrows");
   declare_spec(flags, spec_);
   flags.number("--threads", threads_, "dspark, torch: threads for the model; 0 for every core", 0, kMaxThreads);
   flags.choice("--weights", weights_, {{"bf16", WeightFormat::bf16}, {"int8", WeightFormat::int8}},
@@ -22,7 +23,7 @@ void DrafterChoice::declare(Flags& flags) {
   flags.text("--isa", "avx512|avx2|neon|baseline", instruction_set_, "dspark: the instruction set [the best]");
   flags.text("--device", "NAME", device_, "torch: cpu, cuda or cuda:N [cpu]");
   flags.text("--dtype", "NAME", dtype_, "torch: float32 or bfloat16");
-  flags.text("--python", "PATH", python_, "torch, python: the interpreter [$DSPARKD_PYTHON, else python3]");
+  flags.text("--python", "PATH", python_, "torch, python, hub ids: the interpreter [$DSPARKD_PYTHON, else python3]");
   flags.duration<seconds>("--load-timeout-s", load_timeout_, "How long a child may take to load", 0.001);
   flags.duration<seconds>("--idle-unload", idle_unload_, "End the child after N seconds with no engine; 0 for never");
 }
@@ -34,7 +35,10 @@ DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const
     throw ConfigError(fmt::format("'{}' is not a drafter; --drafter is {}", printable(choice_), kForms));
   }
   refuse_flags_of_other_kinds(kind);
-  if (kind == "dspark") return {make_native_drafter({source, spec_, threads_, weights_, instruction_set_})};
+  if (kind == "dspark") {
+    const checkpoint::Source files = {std::string(source), target_, download_with(python_interpreter(python_))};
+    return {make_native_drafter({files, spec_, threads_, weights_, instruction_set_})};
+  }
   if (!is_child) {
     const Spec spec = protocol::overlay(spec_);
     spec.geometry.validate();
@@ -56,6 +60,7 @@ void DrafterChoice::refuse_flags_of_other_kinds(std::string_view kind) const {
     throw ConfigError(fmt::format("{} is for --drafter {}, not {}; leave it out", flag, kinds, kind));
   };
   only_for(threads_ != 0, "--threads", "dspark or torch");
+  only_for(!target_.empty(), "--target", "dspark or torch");
   only_for(weights_ != WeightFormat::bf16, "--weights", "dspark");
   only_for(!instruction_set_.empty(), "--isa", "dspark");
   only_for(!device_.empty(), "--device", "torch");
@@ -64,9 +69,8 @@ void DrafterChoice::refuse_flags_of_other_kinds(std::string_view kind) const {
 }
 
 std::vector<std::string> DrafterChoice::python_command() const {
-  const char* from_environment = ::secure_getenv("DSPARKD_PYTHON");
-  const std::string fallback = from_environment != nullptr ? from_environment : "python3";
-  std::vector<std::string> command = {python_.empty() ? fallback : python_, "-m", "dsparkd._child", choice_};
+  std::vector<std::string> command = {python_interpreter(python_), "-m", "dsparkd._child", choice_};
+  if (!target_.empty()) command.push_back("--target=" + target_);
   if (!device_.empty()) command.push_back("--device=" + device_);
   if (!dtype_.empty()) command.push_back("--dtype=" + dtype_);
   if (threads_ != 0) command.push_back(fmt::format("--threads={}", threads_));

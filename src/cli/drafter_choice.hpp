@@ -24,6 +24,7 @@ class DrafterChoice {
   [[nodiscard]] std::vector<std::string> python_command() const;
 
   std::string choice_ = "hash";
+  std::string target_;
   PartialSpec spec_;
   std::string python_;
   std::string device_;

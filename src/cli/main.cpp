@@ -96,6 +96,7 @@ int run(int argc, char** argv) {
   subcommands.emplace_back(app, "bench", "Measure a worker's latency; takes the session", make_bench());
   subcommands.emplace_back(app, "hammer", "Soak a worker and check its drafts; takes the session", make_hammer());
   subcommands.emplace_back(app, "doctor", "Check this machine as a home for a worker", make_doctor());
+  subcommands.emplace_back(app, "inspect", "Say what a checkpoint is and needs, without loading it", make_inspect());
 
   try {
     app.parse(argc, argv);

@@ -1,6 +1,7 @@
 dspark_library(dspark_drafter
-  SOURCES checkpoint_sizes.cpp hash_rule.cpp sampler.cpp test_drafters.cpp
+  SOURCES hash_rule.cpp sampler.cpp test_drafters.cpp
   LINKS dspark_protocol)
 
+add_subdirectory(checkpoint)
 add_subdirectory(child)
 add_subdirectory(native)

@@ -7,6 +7,12 @@
 namespace dspark::worker {
 namespace {
 
+/// For use between quotes, which a peer must not be able to close.
+template <std::size_t kSize>
+std::string client_name(const std::array<char, kSize>& field) {
+  return printable(unpadded(field), R"("\)");
+}
+
 using Next = StateMachine::Next;
 
 std::uint32_t clamped_us(Duration span) {
@@ -132,7 +138,7 @@ std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, Bytes bo
     figures_->counters.internal_errors.add();
     return seal_reply(begun.request, FrameStatus::internal, 0, request.reply);
   }
-  log_session_("client \"{}\" {} a {} session over {}://", printable(unpadded(hello.name)),
+  log_session_("client \"{}\" {} a {} session over {}://", client_name(hello.name),
                begun.reset_slots.empty() ? "resumed" : "began", mode == Mode::sampled ? "sampled" : "greedy",
                to_string(request.scheme));
   return begun.reply_bytes;
@@ -211,7 +217,7 @@ void Dispatcher::log_refused_hello(FrameStatus status, Bytes body) {
       status == FrameStatus::internal ? "the drafter is restarting" : protocol::explain_refusal(body, machine_.offer());
   if (cause.empty())
     cause = status == FrameStatus::stale_seq ? "its seq is not above the session's last" : "its session id is 0";
-  log_refusal_("refused the HELLO of \"{}\" with {}: {}", printable(unpadded(hello.name)), to_string(status), cause);
+  log_refusal_("refused the HELLO of \"{}\" with {}: {}", client_name(hello.name), to_string(status), cause);
 }
 
 }  // namespace dspark::worker

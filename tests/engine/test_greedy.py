@@ -145,7 +145,7 @@ def test_an_interrupted_call_frees_its_slot_and_its_hooks(text):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"hidden": 64}, "hidden size 64"), ({"vocab_size": 99}, "vocabulary 99"), ({"taps": (0, 2)}, "has only 2")],
+    [({"hidden": 64}, "hidden size 64"), ({"vocab_size": 9999}, "vocabulary 9999"), ({"taps": (0, 2)}, "has only 2")],
 )
 def test_a_drafter_for_another_target_is_refused(changes, cause, target, text):
     with served(replaying(text, toy_geometry(**changes))) as (_, client), pytest.raises(ValueError, match=cause):

@@ -18,14 +18,8 @@ function(dspark_fuzzer name)
 endfunction()
 
 dspark_fuzzer(child_lines LINKS dspark_child)
+dspark_fuzzer(config LINKS dspark_checkpoint)
 dspark_fuzzer(framing LINKS dspark_server)
 dspark_fuzzer(messages LINKS dspark_drafter dspark_worker)
 dspark_fuzzer(replies LINKS dspark_protocol)
-if(DSPARK_FUZZ)
-  # The library's kernels take minutes to instrument, and the parser needs none of them.
-  find_package(nlohmann_json 3 CONFIG REQUIRED)
-  dspark_fuzzer(safetensors ${PROJECT_SOURCE_DIR}/src/drafter/native/safetensors.cpp
-    LINKS dspark_base nlohmann_json::nlohmann_json)
-else()
-  dspark_fuzzer(safetensors LINKS dspark_native)
-endif()
+dspark_fuzzer(safetensors LINKS dspark_checkpoint)

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "drafter/native/safetensors.hpp"
+#include "drafter/checkpoint/safetensors.hpp"
 #include "dspark/error.hpp"
 #include "fuzz.hpp"
 
@@ -11,24 +11,21 @@ namespace {
 
 /// The number in a type's name, such as BF16 or F8_E4M3, is its width.
 double element_bytes(const std::string& dtype) {
-  return dtype == "BOOL" ? 1 : std::stod(dtype.substr(dtype.find_first_of("123456789"))) / 8;
+  return dtype == "BOOL" ? 1 : std::stoi(dtype.substr(dtype.find_first_of("0123456789"))) / 8.0;
 }
 
-void check(dspark::Bytes file, const dspark::native::TensorTable& tensors) {
-  const std::uint64_t data_offset = 8 + dspark::load<std::uint64_t>(file);
-  REQUIRE(data_offset >= 8 && data_offset <= file.size());
-  const dspark::Bytes data = file.subspan(data_offset);
-  std::vector<int> owners(data.size());
-  for (const auto& [name, tensor] : tensors) {
-    REQUIRE(tensor.bytes.data() >= data.data() && tensor.bytes.size() <= data.size());
-    const auto offset = static_cast<std::size_t>(tensor.bytes.data() - data.data());
-    REQUIRE(offset <= data.size() - tensor.bytes.size());
-    for (std::size_t i = 0; i < tensor.bytes.size(); ++i) ++owners[offset + i];
+void check(dspark::Bytes file) {
+  const std::size_t start = dspark::checkpoint::data_offset(file, file.size());
+  REQUIRE(start >= 8 && start <= file.size());
+  std::vector<int> owners(file.size() - start);
+  for (const auto& [name, tensor] : dspark::checkpoint::parse_safetensors(file.first(start), file.size())) {
+    REQUIRE(tensor.offset >= start && tensor.bytes <= file.size() && tensor.offset <= file.size() - tensor.bytes);
+    for (std::size_t i = 0; i < tensor.bytes; ++i) ++owners[tensor.offset - start + i];
 
     // In floating point, where a product that the parser let wrap would show.
     double bytes = element_bytes(tensor.dtype);
     for (const std::uint64_t extent : tensor.shape) bytes *= static_cast<double>(extent);
-    REQUIRE(bytes == static_cast<double>(tensor.bytes.size()));
+    REQUIRE(bytes == static_cast<double>(tensor.bytes));
   }
   REQUIRE(std::all_of(owners.begin(), owners.end(), [](int count) { return count == 1; }));
 }
@@ -38,7 +35,7 @@ void check(dspark::Bytes file, const dspark::native::TensorTable& tensors) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const dspark::Bytes file = std::as_bytes(std::span(data, size));
   try {
-    check(file, dspark::native::parse_safetensors(file));
+    check(file);
   } catch (const dspark::ConfigError& refusal) {
     REQUIRE(*refusal.what() != '\0');
   }

@@ -157,7 +157,8 @@ TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {
                      {run(0, 34), run(34, 0), run(34, 7)},
                      width,
                      scores.first(kQueries),
-                     output.first(kQueries)});
+                     output.first(kQueries),
+                     1 / std::sqrt(static_cast<float>(width))});
 
     for (std::size_t query = 0; query < kQueries; ++query) {
       std::vector<double> sums(width);

@@ -2,13 +2,30 @@
 #include <gtest/gtest.h>
 
 #include "drafter/native/kernels.hpp"
-#include "drafter/native/mapped_file.hpp"
 #include "drafter/native/native_drafter.hpp"
-#include "drafter/native/safetensors.hpp"
 #include "support/allocations.hpp"
 
 namespace dspark::native {
 namespace {
+
+struct Stored {
+  checkpoint::Shape shape;
+  std::vector<std::byte> bytes;
+};
+using TensorTable = std::map<std::string, Stored>;
+
+TensorTable read_all(const std::filesystem::path& path) {
+  const checkpoint::File file(path);
+  std::vector<std::byte> content(file.size());
+  file.read(0, content);
+  const Bytes start = Bytes(content).first(checkpoint::data_offset(content, content.size()));
+  TensorTable tensors;
+  for (const auto& [name, stored] : checkpoint::parse_safetensors(start, content.size())) {
+    const Bytes bytes = Bytes(content).subspan(stored.offset, stored.bytes);
+    tensors[name] = {stored.shape, {bytes.begin(), bytes.end()}};
+  }
+  return tensors;
+}
 
 /// A case of a fixture as a batch: greedy in slot 0, and sampled in slot 1.
 class Case {
@@ -21,7 +38,7 @@ class Case {
         support_(ids_.size() * kSupportSize),
         q_(support_.size()) {
     // One byte in, since the worker promises no alignment.
-    const StoredTensor& rows = tensors.at(key + ".rows");
+    const Stored& rows = tensors.at(key + ".rows");
     rows_.insert(rows_.end(), rows.bytes.begin(), rows.bytes.end());
     const auto count = static_cast<std::uint32_t>(rows.shape.front());
     const std::int64_t first = load<std::int32_t>(tensors.at(key + ".first_position").bytes);
@@ -54,11 +71,11 @@ class NativeStep : public testing::TestWithParam<const char*> {};
 
 TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
   NativeOptions options;
-  options.directory = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
+  const std::filesystem::path folder = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
+  options.source = {folder, folder / "target", {}};
   options.given.window = 512;  // More than any case has rows.
   options.threads = 1;         // So that every task runs where allocations are counted.
-  const MappedFile file(options.directory / "cases.safetensors");
-  const TensorTable tensors = parse_safetensors(file.bytes());
+  const TensorTable tensors = read_all(folder / "cases.safetensors");
 
   for (const Kernels& kernels : runnable_kernels()) {
     options.instruction_set = kernels.name;
@@ -87,7 +104,10 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, NativeStep, testing::Values("vanilla", "gated", "rnn", "dflash", "bias_plainconf"),
+INSTANTIATE_TEST_SUITE_P(Each, NativeStep,
+                         testing::Values("vanilla", "gated", "rnn", "dflash", "bias_plainconf", "deepspec_gemma4",
+                                         "lfm2_dspark", "specforge_yarn", "speculators_dspark", "zlab_sliding",
+                                         "zlab_dflash2_scaled"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

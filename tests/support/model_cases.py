@@ -1,7 +1,7 @@
 """What every DSpark drafter must do with the checkpoints in tests/data, checked through the wire.
 
-The expected values there were computed by DeepSeek's reference code. Each `check_*` takes a session with a worker that
-serves `fixture.folder` in the shape `fixture.geometry(window)`. SETUPS lists the pairs that cover every case.
+The expected values there were computed by each publisher's own code. Each `check_*` takes a session with a worker that
+serves the fixture in the shape `fixture.geometry(window)`. SETUPS lists the pairs that cover every case.
 """
 
 import hashlib
@@ -20,7 +20,8 @@ import numpy as np
 from support import wire
 
 CHECKPOINTS = Path(__file__).resolve().parents[1] / "data" / "checkpoints"
-SETUPS = [("vanilla", 300), ("vanilla", 32), ("gated", 40), ("rnn", 40), ("dflash", 40), ("bias_plainconf", 40)]
+NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir() if folder.is_dir())
+SETUPS = [("vanilla", 300), ("vanilla", 32), *((name, 40) for name in NAMES if name != "vanilla")]
 BF16_NAN, BF16_INFINITY = b"\xc0\x7f", b"\x80\x7f"
 
 
@@ -43,7 +44,7 @@ class Stored(NamedTuple):
     def array(self):
         if self.dtype == "BF16":
             return (np.frombuffer(self.data, "<u2").astype("<u4") << 16).view("<f4").reshape(self.shape)
-        return np.frombuffer(self.data, {"F32": "<f4", "I32": "<i4"}[self.dtype]).reshape(self.shape)
+        return np.frombuffer(self.data, {"F32": "<f4", "I32": "<i4", "I64": "<i8"}[self.dtype]).reshape(self.shape)
 
 
 def read_tensors(path):
@@ -66,10 +67,23 @@ def write_tensors(path, tensors):
     path.write_bytes(struct.pack("<Q", len(text)) + text + b"".join(tensor.data for tensor in tensors.values()))
 
 
-def identity(folder):
-    """The protocol's digest of a checkpoint's files, in hex."""
-    files = sorted([folder / "config.json", *folder.glob("model*")])
-    listing = "".join(f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}\n" for path in files)
+def borrowed_tables(folder, target):
+    """By the drafter's names for them. A target without an output table ties it to its embedding."""
+
+    def tensors_in(place):
+        return {name: t for file in place.glob("model*.safetensors") for name, t in read_tensors(file).items()}
+
+    own, lent = tensors_in(folder), {".".join(name.split(".")[-2:]): t for name, t in tensors_in(target).items()}
+    tables = ("embed_tokens.weight", "lm_head.weight")
+    return {name: lent.get(name) or lent[tables[0]] for name in tables if name not in own}
+
+
+def identity(folder, target=None):
+    """The protocol's digest of a checkpoint's files and borrowed tables, in hex."""
+    parts = {path.name: path.read_bytes() for path in sorted([folder / "config.json", *folder.glob("model*")])}
+    if target:
+        parts |= {f"target/{name}": table.data for name, table in borrowed_tables(folder, target).items()}
+    listing = "".join(f"{name} {hashlib.sha256(content).hexdigest()}\n" for name, content in parts.items())
     return hashlib.sha256(listing.encode()).hexdigest()
 
 
@@ -115,19 +129,22 @@ class Fixture:
         self.config = json.loads((self.folder / "config.json").read_text())
         self.weights = read_tensors(self.folder / "model.safetensors")
         tensors = read_tensors(self.folder / "cases.safetensors")
-        self.cases = [_case(index, tensors) for index in json.loads((self.folder / "cases.json").read_text())["cases"]]
+        self.index = json.loads((self.folder / "cases.json").read_text())
+        self.cases = [_case(index, tensors) for index in self.index["cases"]]
+        self.target = self.folder / "target" if self.index.get("target") else None
+        self.target_flags = [f"--target={self.target}"] if self.target else []
 
     def geometry(self, window=128, **changes):
-        config = self.config
+        config, index = self.config, self.index
         shape = wire.Geometry(
-            hidden=config["hidden_size"],
-            taps=tuple(config["target_layer_ids"]),
+            hidden=index.get("hidden") or config["hidden_size"],
+            taps=tuple(index.get("taps") or config["target_layer_ids"]),
             window=window,
-            num_spec=config["block_size"],
-            vocab_size=config["vocab_size"],
-            noise_token=config["mask_token_id"],
+            num_spec=len(self.cases[0].ids),
+            vocab_size=index.get("vocab_size") or config["vocab_size"],
+            noise_token=index.get("noise_token") or config["mask_token_id"],
             max_rows=4 * window,
-            identity=identity(self.folder),
+            identity=identity(self.folder, self.target),
         )
         return replace(shape, **changes)
 
@@ -141,15 +158,34 @@ class Fixture:
 
     def logits(self, case, tokens):
         """What each draft of `case` is chosen from if `tokens` are the choices, from the reference's hidden states."""
-        weights = {name.removeprefix("markov_head."): tensor.array() for name, tensor in self.weights.items()}
-        kind, state = self.config.get("markov_head_type"), np.zeros(self.config["markov_rank"])
+        stored = self.weights | (borrowed_tables(self.folder, self.target) if self.target else {})
+        weights = {
+            name.removeprefix("markov_head.").removeprefix("candidate_selector."): tensor.array()
+            for name, tensor in stored.items()
+            if name != "t2d"
+        }
+        config = self.config | self.config.get("dflash_config", {})
+        kind, state = config.get("markov_head_type"), np.zeros(config.get("markov_rank", 0))
 
         def project(name, *parts):
             return weights[f"{name}.weight"] @ np.concatenate(parts) + weights.get(f"{name}.bias", 0)
 
-        for hidden, previous in zip(case.block_hidden, [case.anchor_token, *tokens[:-1]], strict=False):
+        def by_token(logits):
+            spread = np.full(self.geometry().vocab_size, -np.inf)
+            spread[np.arange(len(logits)) + weights.get("d2t", 0)] = logits
+            return spread
+
+        for hidden, previous in zip(
+            case.block_hidden[-len(case.ids) :], [case.anchor_token, *tokens[:-1]], strict=False
+        ):
+            base = config.get("output_multiplier", 1) * project("lm_head", hidden)
+            if cap := config.get("final_logit_softcapping"):
+                base = cap * np.tanh(base / cap)
+            if count := config.get("selector_top_k"):
+                query = weights["predecessor_codebook"][previous] * project("hidden_projection", hidden)
+                base = np.where(base >= np.sort(base)[-count], base + weights["successor_codebook"] @ query, -np.inf)
             if not len(state):
-                yield project("lm_head", hidden)
+                yield by_token(base)
                 continue
             features = weights["markov_w1.weight"][previous]
             if kind == "gated":
@@ -157,13 +193,10 @@ class Fixture:
             if kind == "rnn":
                 keep, candidate, output = np.split(project("joint_proj", state, features, hidden), 3)
                 state, features = _sigmoid(keep) * state + _sigmoid(-keep) * np.tanh(candidate), np.tanh(output)
-            yield project("lm_head", hidden) + project("markov_w2", features)
+            yield by_token(base + project("markov_w2", features))
 
     def copy_to(self, folder):
-        folder.mkdir(exist_ok=True)
-        for name in ("config.json", "model.safetensors"):
-            shutil.copyfile(self.folder / name, folder / name)
-        return folder
+        return shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("cases.*"), dirs_exist_ok=True)
 
 
 def _case(index, tensors):
@@ -270,7 +303,9 @@ def check_sampled(session, fixture):
             drawn.ids, fixture.logits(case, drawn.ids), supports[1], qs[1], strict=True
         ):
             assert q[support == token] > 0, case.name
-            rounding = np.abs(logits[support]).max() / 128 + FLOAT32.margin  # The sampler works on bfloat16 logits.
+            rounding = (
+                np.abs(logits[support[np.isfinite(logits[support])]]).max() / 128 + FLOAT32.margin
+            )  # The sampler works on bfloat16 logits.
             assert logits[support].min() >= np.delete(logits, support).max() - rounding, case.name
             expected = np.exp((logits[support] - logits.max()) / 0.7)
             np.testing.assert_allclose(q, expected / expected.sum(), rtol=math.expm1(rounding / 0.7), atol=1e-5)

@@ -73,6 +73,22 @@ def test_overwriting_the_files_does_not_reach_a_running_drafter(tmp_path):
         model_cases.check_alone(session, VANILLA)
 
 
+@pytest.mark.parametrize("kept_bytes", [0, None])
+def test_a_file_that_is_overwritten_during_the_load_gives_an_error(kept_bytes, tmp_path):
+    weights = VANILLA.copy_to(tmp_path) / "model.safetensors"
+    opened = checkpoint.Checkpoint(str(tmp_path))
+    opened.identity()
+    weights.write_bytes(weights.read_bytes()[:kept_bytes])
+    with pytest.raises(dsparkd.ConfigError, match="changed while it was being loaded"):
+        opened.load(torch.device("cpu"), torch.float32)
+
+
+def test_saving_refuses_a_network_that_the_format_cannot_describe(tmp_path):
+    model = checkpoint.Checkpoint(Fixture("deepspec_gemma4").folder).load(torch.device("cpu"), torch.float32)
+    with pytest.raises(dsparkd.ConfigError, match="only DeepSeek's own network"):
+        checkpoint.save(model, tmp_path)
+
+
 @pytest.mark.parametrize("name", ["rnn", "dflash", "bias_plainconf"])
 def test_a_saved_model_is_an_ordinary_checkpoint(name, tmp_path):
     fixture = Fixture(name)

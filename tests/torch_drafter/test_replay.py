@@ -44,6 +44,7 @@ class ReplayingRunner(Runner):
         return doubling_sizes(limit)
 
     def compile(self, stage):
+        stage()
         with Graph() as graph:
             stage()
         return graph.replay
@@ -52,8 +53,10 @@ class ReplayingRunner(Runner):
 @pytest.mark.parametrize(("name", "window"), model_cases.SETUPS[1:])
 def test_padded_and_replayed_stages_give_the_reference_drafts(name, window):
     fixture, cpu = model_cases.Fixture(name), torch.device("cpu")
-    model = Checkpoint(str(fixture.folder)).load(cpu, torch.float32)
-    drafter = TorchDrafter(model, read_spec(str(fixture.folder), window=window), ReplayingRunner(cpu))
+    model = Checkpoint(str(fixture.folder), fixture.target).load(cpu, torch.float32)
+    drafter = TorchDrafter(
+        model, read_spec(str(fixture.folder), target=fixture.target, window=window), ReplayingRunner(cpu)
+    )
     with (
         dsparkd.Worker(drafter) as worker,
         wire.Session(wire.connect(worker.endpoint), fixture.geometry(window)) as link,

@@ -8,13 +8,13 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::array<std::string_view, 3> kEventNames = {"ready", "attached", "error"};
+constexpr std::array<std::string_view, 4> kEventNames = {"ready", "attached", "error", "progress"};
 constexpr std::array<std::string_view, 3> kKindNames = {"config", "request", "backend"};
 
 std::string as_line(const json& object) { return object.dump(-1, ' ', false, json::error_handler_t::replace) + '\n'; }
 
-template <typename Enum>
-Enum named(const std::array<std::string_view, 3>& names, const json& object, const char* key) {
+template <typename Enum, std::size_t kCount>
+Enum named(const std::array<std::string_view, kCount>& names, const json& object, const char* key) {
   const auto* found = std::find(names.begin(), names.end(), object.at(key).get<std::string>());
   if (found == names.end()) throw std::runtime_error(std::string("its ") + key + " is unknown");
   return static_cast<Enum>(found - names.begin());
@@ -64,7 +64,8 @@ std::string load_line(std::uint64_t generation, const PartialSpec& given, std::i
                   {"generation", generation},
                   {"spec", protocol::spec_to_json(protocol::overlay(given))},
                   {"given", protocol::given_names(given)},
-                  {"spin_ms", spin_ms}});
+                  {"spin_ms", spin_ms},
+                  {"accepts_progress", true}});
 }
 
 std::string attach_line(std::uint64_t generation) {

@@ -14,7 +14,7 @@ inline constexpr std::size_t kMaxLineBytes = 64 << 10;
 
 /// A line from the child.
 struct Report {
-  enum class Event { ready, attached, error };
+  enum class Event { ready, attached, error, progress };
   enum class Kind { config, request, backend };
 
   Event event = Event::error;

@@ -141,7 +141,7 @@ Supervisor::Run Supervisor::run_child(std::uint64_t number) {
 }
 
 std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t number) {
-  const Time deadline = Clock::now() + options_.load_timeout;
+  Time deadline = Clock::now() + options_.load_timeout;
   process.send(load_line(number, options_.given, whole_ms(options_.spin)));
   const protocol::Offer declared = await_report(process, number, Report::Event::ready, deadline).offer;
   Spec spec = protocol::reconcile(options_.given, declared.spec);
@@ -168,10 +168,14 @@ std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t numb
   return instance;
 }
 
-Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline) {
+Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, Time& deadline) {
   for (;;) {
     if (auto report = next_report(process, number)) {
       if (report->event == Report::Event::error) throw ConfigError(report->message);
+      if (report->event == Report::Event::progress && !stopping_) {
+        deadline = Clock::now() + options_.load_timeout;
+        continue;
+      }
       if (report->event != event) throw std::runtime_error(kOutOfTurn);
       return std::move(*report);
     }

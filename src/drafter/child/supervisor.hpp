@@ -90,7 +90,7 @@ class Supervisor {
   /// From spawning one child until it has exited.
   Run run_child(std::uint64_t number);
   std::shared_ptr<Instance> start(Process& process, std::uint64_t number);
-  Report await_report(Process& process, std::uint64_t number, Report::Event event, Time deadline);
+  Report await_report(Process& process, std::uint64_t number, Report::Event event, Time& deadline);
   Ending watch(Process& process, Instance& instance);
   void log_errors(Process& process, std::uint64_t number);
   void pause_until(Time resume_at, bool until_wanted);

@@ -19,7 +19,7 @@ struct Blocks {
 };
 
 /// The most rows that go through a matrix together.
-std::size_t max_step_rows(const Config& config, const Geometry& geometry);
+std::size_t max_step_rows(const checkpoint::Model& model, const Geometry& geometry);
 
 /// The transformer: it turns new rows into keys and values, and runs a block for each request that wants drafts.
 ///
@@ -27,7 +27,7 @@ std::size_t max_step_rows(const Config& config, const Geometry& geometry);
 /// two kinds meet in the key and value projection, so even that is read only once.
 class Backbone {
  public:
-  Backbone(const Config& config, const Geometry& geometry, const BackboneWeights& weights, Machine& machine);
+  Backbone(const checkpoint::Model& model, const Geometry& geometry, const BackboneWeights& weights, Machine& machine);
 
   /// Fails the entries whose rows are not finite, and runs no block for them. The result lasts until the next call.
   Blocks run(const Batch& batch, std::int64_t last_position);
@@ -46,7 +46,9 @@ class Backbone {
   void begin_context(const Batch& batch);
   void begin_blocks(const Batch& batch, std::int64_t last_position);
   void compute_turns();
-  void normalize_blocks(std::span<const float> weight);
+  void begin_branch(const BranchWeights& weights);
+  void end_branch(const BranchWeights& weights, Rows results);
+  void convolve(const BranchWeights& weights, std::size_t side, Rows from, Rows to);
   void project(const Batch& batch, std::size_t layer);
   void attend(const Batch& batch, std::size_t layer);
   void feed_forward(const LayerWeights& weights);
@@ -59,11 +61,13 @@ class Backbone {
     machine_.pool.run(count, [&](std::size_t index, std::size_t /*thread*/) { body(index); });
   }
 
-  Config config_;
+  checkpoint::Model model_;
   const BackboneWeights& weights_;
   Machine& machine_;
   const Kernels& kernels_;
   std::vector<float> frequencies_;
+  /// The weight of a norm that has none.
+  std::vector<float> ones_;
   KeyCache cache_;
 
   std::vector<Place> places_;
@@ -83,6 +87,10 @@ class Backbone {
   RowBuffer attended_;
   RowBuffer gate_up_;
   RowBuffer activated_;
+  // The same, but only if the model has convolutions or output norms.
+  RowBuffer branch_inputs_;
+  RowBuffer branch_outputs_;
+  RowBuffer conv_additions_;
   // A block's worth of rows for each thread.
   RowBuffer scores_;
 };

@@ -9,24 +9,27 @@
 namespace dspark::native {
 namespace {
 
+using checkpoint::MarkovKind;
+
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 }  // namespace
 
-Heads::Heads(const Config& config, const Geometry& geometry, const HeadWeights& weights, Machine& machine)
-    : config_(config),
+Heads::Heads(const checkpoint::Model& model, const Geometry& geometry, const HeadWeights& weights, Machine& machine)
+    : model_(model),
       num_spec_(geometry.num_spec),
       weights_(weights),
       machine_(machine),
       kernels_(machine.kernels),
-      hidden_(num_spec_ * geometry.max_slots, config.hidden),
-      logits_(num_spec_ * geometry.max_slots, config.vocab_size),
+      selector_(model, geometry.max_slots, weights, kernels_),
+      hidden_(num_spec_ * geometry.max_slots, model.hidden),
+      logits_(num_spec_ * geometry.max_slots, model.draft_vocab_size),
       previous_tokens_(geometry.max_slots),
-      previous_embedded_(geometry.max_slots, config.markov_rank),
-      state_(geometry.max_slots, config.markov_rank),
-      mixer_inputs_(geometry.max_slots, 2 * config.markov_rank + config.hidden),
-      mixer_outputs_(geometry.max_slots, 3 * config.markov_rank),
-      features_(geometry.max_slots, config.markov_rank) {}
+      previous_embedded_(geometry.max_slots, model.markov_rank),
+      state_(geometry.max_slots, model.markov_rank),
+      mixer_inputs_(geometry.max_slots, 2 * model.markov_rank + model.hidden),
+      mixer_outputs_(geometry.max_slots, 3 * model.markov_rank),
+      features_(geometry.max_slots, model.markov_rank) {}
 
 void Heads::draft(const Batch& batch, const Blocks& blocks) {
   const std::size_t count = blocks.entries.size();
@@ -35,24 +38,22 @@ void Heads::draft(const Batch& batch, const Blocks& blocks) {
     const Entry& entry = batch.entries[blocks.entries[block]];
     positions = std::max<std::size_t>(positions, entry.wanted);
     previous_tokens_[block] = entry.anchor_token;
-    std::fill_n(state_[block], config_.markov_rank, 0.0F);
+    std::fill_n(state_[block], model_.markov_rank, 0.0F);
   }
 
-  machine_.pool.run(positions * count, [&](std::size_t row, std::size_t /*thread*/) {
-    const float* from = blocks.hidden[row % count * config_.block_size + row / count];
-    kernels_.normalize(from, weights_.final_norm, config_.norm_epsilon, hidden_[row]);
-  });
-  weights_.vocabulary.multiply(hidden_.first(positions * count), logits_.first(positions * count));
-
+  compute_base_logits(blocks, positions);
   for (std::size_t position = 0; position < positions; ++position) {
     const Rows hidden = hidden_.slice(position * count, count);
     const Rows logits = logits_.slice(position * count, count);
-    if (config_.markov != MarkovKind::none) add_markov_bias(hidden, logits);
+    if (model_.markov != MarkovKind::none) add_markov_bias(hidden, logits);
+    if (model_.selector_rank > 0) selector_.begin_position(hidden);
     machine_.pool.run(count, [&](std::size_t block, std::size_t /*thread*/) {
       const std::size_t entry = blocks.entries[block];
       if (position >= batch.entries[entry].wanted || batch.results.failed[entry] != 0) return;
       const std::size_t at = entry * num_spec_ + position;
-      const std::optional<std::int32_t> token = pick(batch, entry, position, {logits[block], config_.vocab_size});
+      const std::span<float> scores(logits[block], model_.draft_vocab_size);
+      if (model_.selector_rank > 0) selector_.rescore(block, previous_tokens_[block], scores);
+      const std::optional<std::int32_t> token = pick(batch, entry, position, scores);
       const float rating = confidence(hidden[block], previous_embedded_[block]);
       if (!token || std::isnan(rating)) {
         batch.results.failed[entry] = 1;
@@ -64,21 +65,36 @@ void Heads::draft(const Batch& batch, const Blocks& blocks) {
   }
 }
 
+void Heads::compute_base_logits(const Blocks& blocks, std::size_t positions) {
+  const std::size_t count = blocks.entries.size();
+  machine_.pool.run(positions * count, [&](std::size_t row, std::size_t /*thread*/) {
+    const float* from = blocks.hidden[row % count * model_.block_size + model_.first_row + row / count];
+    kernels_.normalize(from, weights_.final_norm, model_.norm_epsilon, hidden_[row]);
+  });
+  weights_.vocabulary.multiply(hidden_.first(positions * count), logits_.first(positions * count));
+  if (model_.logit_scale == 1 && model_.logit_cap == 0) return;
+  machine_.pool.run(positions * count, [&](std::size_t row, std::size_t /*thread*/) {
+    const std::span<float> logits(logits_[row], model_.draft_vocab_size);
+    multiply_each(logits, model_.logit_scale);
+    if (model_.logit_cap > 0) kernels_.soft_cap(logits, model_.logit_cap);
+  });
+}
+
 void Heads::add_markov_bias(Rows hidden, Rows logits) {
   for (std::size_t block = 0; block < hidden.count; ++block) {
     const std::byte* embedded = weights_.markov_embedding.row(static_cast<std::size_t>(previous_tokens_[block]));
-    kernels_.widen(embedded, config_.markov_rank, previous_embedded_[block]);
+    kernels_.widen(embedded, model_.markov_rank, previous_embedded_[block]);
   }
-  if (config_.markov == MarkovKind::gated) gate_features(hidden);
-  if (config_.markov == MarkovKind::rnn) recur_features(hidden);
-  const RowBuffer& features = config_.markov == MarkovKind::vanilla ? previous_embedded_ : features_;
+  if (model_.markov == MarkovKind::gated) gate_features(hidden);
+  if (model_.markov == MarkovKind::rnn) recur_features(hidden);
+  const RowBuffer& features = model_.markov == MarkovKind::vanilla ? previous_embedded_ : features_;
   weights_.markov_output.multiply_add(features.first(hidden.count), logits);
 }
 
 void Heads::gate_features(Rows hidden) {
-  const std::size_t rank = config_.markov_rank;
+  const std::size_t rank = model_.markov_rank;
   for (std::size_t block = 0; block < hidden.count; ++block) {
-    float* next = std::copy_n(hidden[block], config_.hidden, mixer_inputs_[block]);
+    float* next = std::copy_n(hidden[block], model_.hidden, mixer_inputs_[block]);
     std::copy_n(previous_embedded_[block], rank, next);
   }
   weights_.markov_mixer.multiply(mixer_inputs_.first(hidden.count), mixer_outputs_.first(hidden.count));
@@ -90,11 +106,11 @@ void Heads::gate_features(Rows hidden) {
 }
 
 void Heads::recur_features(Rows hidden) {
-  const std::size_t rank = config_.markov_rank;
+  const std::size_t rank = model_.markov_rank;
   for (std::size_t block = 0; block < hidden.count; ++block) {
     float* next = std::copy_n(state_[block], rank, mixer_inputs_[block]);
     next = std::copy_n(previous_embedded_[block], rank, next);
-    std::copy_n(hidden[block], config_.hidden, next);
+    std::copy_n(hidden[block], model_.hidden, next);
   }
   weights_.markov_mixer.multiply(mixer_inputs_.first(hidden.count), mixer_outputs_.first(hidden.count));
   for (std::size_t block = 0; block < hidden.count; ++block) {
@@ -112,23 +128,27 @@ std::optional<std::int32_t> Heads::pick(const Batch& batch, std::size_t entry_in
   const Entry& entry = batch.entries[entry_index];
   const Results& results = batch.results;
   const std::size_t at = entry_index * num_spec_ + position;
+  const auto token_of = [this](std::int32_t index) { return weights_.tokens[static_cast<std::size_t>(index)]; };
   if (entry.sample != 0) {
     const Draw draw = {entry.sampling_key, batch.step_id, entry.anchor_pos + static_cast<std::int64_t>(position)};
-    return sample(logits, draw, results.support.subspan(at * kSupportSize).first<kSupportSize>(),
-                  results.q.subspan(at * kSupportSize).first<kSupportSize>());
+    const auto support = results.support.subspan(at * kSupportSize).first<kSupportSize>();
+    const auto drawn = sample(logits, draw, support, results.q.subspan(at * kSupportSize).first<kSupportSize>());
+    if (!drawn) return std::nullopt;
+    std::ranges::transform(support, support.begin(), token_of);
+    return token_of(*drawn);
   }
   const BestLogit best = kernels_.best_logit(logits);
   if (!std::isfinite(best.margin)) return std::nullopt;
   if (batch.want_margins) results.margins[at] = best.margin;
-  return best.id;
+  return token_of(best.id);
 }
 
 float Heads::confidence(const float* hidden, const float* previous_embedded) const {
-  if (!config_.confidence_head) return 1;
+  if (!model_.confidence_head) return 1;
   const float* weights = weights_.confidence.data();
-  const std::size_t markov_width = weights_.confidence.size() - config_.hidden;
-  return sigmoid(kernels_.dot(weights, hidden, config_.hidden) +
-                 kernels_.dot(weights + config_.hidden, previous_embedded, markov_width) + weights_.confidence_bias);
+  const std::size_t markov_width = weights_.confidence.size() - model_.hidden;
+  return sigmoid(kernels_.dot(weights, hidden, model_.hidden) +
+                 kernels_.dot(weights + model_.hidden, previous_embedded, markov_width) + weights_.confidence_bias);
 }
 
 }  // namespace dspark::native

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "drafter/native/backbone.hpp"
+#include "drafter/native/selector.hpp"
 #include "drafter/native/weights.hpp"
 #include "dspark/drafter.hpp"
 
@@ -15,12 +16,13 @@ namespace dspark::native {
 /// token before, so it takes one product per position, which all requests share.
 class Heads {
  public:
-  Heads(const Config& config, const Geometry& geometry, const HeadWeights& weights, Machine& machine);
+  Heads(const checkpoint::Model& model, const Geometry& geometry, const HeadWeights& weights, Machine& machine);
 
   /// Writes the batch's results, and fails the entries whose numbers are not finite.
   void draft(const Batch& batch, const Blocks& blocks);
 
  private:
+  void compute_base_logits(const Blocks& blocks, std::size_t positions);
   void add_markov_bias(Rows hidden, Rows logits);
   void gate_features(Rows hidden);
   void recur_features(Rows hidden);
@@ -29,11 +31,12 @@ class Heads {
                                                  std::span<const float> logits) const;
   [[nodiscard]] float confidence(const float* hidden, const float* previous_embedded) const;
 
-  Config config_;
+  checkpoint::Model model_;
   std::size_t num_spec_;
   const HeadWeights& weights_;
   Machine& machine_;
   const Kernels& kernels_;
+  Selector selector_;
 
   // Position by position, a row for each block.
   RowBuffer hidden_;

@@ -118,6 +118,24 @@ void swiglu(const float* gate, const float* up, std::size_t count, float* to) {
   });
 }
 
+void geglu(const float* gate, const float* up, std::size_t count, float* to) {
+  // x/2 × (1 + tanh y) is x × sigmoid(2y).
+  constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
+  for_lanes(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const auto x = hn::LoadU(d, gate + i);
+    const auto twice_y = x * hn::MulAdd(x * x, hn::Set(d, kCubic), hn::Set(d, kLinear));
+    hn::StoreU(x / (hn::Set(d, 1.0F) + bounded_exp(d, hn::Neg(twice_y))) * hn::LoadU(d, up + i), d, to + i);
+  });
+}
+
+void soft_cap(std::span<float> values, float cap) {
+  for_lanes(values.size(), [=](auto d, std::size_t i) HWY_ATTR {
+    const auto x = hn::LoadU(d, &values[i]);
+    const auto capped = hn::Set(d, cap) * hn::Tanh(d, x / hn::Set(d, cap));
+    hn::StoreU(hn::MulAdd(x, hn::Zero(d), capped), d, &values[i]);
+  });
+}
+
 void softmax(float* scores, std::size_t count) {
   float highest = kLowest;
   for_lanes(count, [&](auto d, std::size_t i) HWY_ATTR {
@@ -191,12 +209,17 @@ HWY_INLINE void add_values(const float* scores, const Group& values, std::size_t
 /// Keys make the outer loops, so that a window too large for the cache is read once for all queries.
 void attend(const Attention& head) {
   const std::size_t width = head.head_dim;
-  const float scale = 1 / std::sqrt(static_cast<float>(width));
   const std::size_t count = for_groups(head, &KeyRun::keys, [&](const Group& keys, std::size_t query) HWY_ATTR {
-    score(head.queries[query], keys, width, scale, head.scores[query]);
+    score(head.queries[query], keys, width, head.scale, head.scores[query]);
   });
   for (std::size_t query = 0; query < head.queries.count; ++query) {
-    softmax(head.scores[query], count);
+    const auto begin = static_cast<std::size_t>(
+        std::max<std::ptrdiff_t>(head.edge + static_cast<std::ptrdiff_t>(query) * head.edge_step, 0));
+    const std::size_t end = head.causal ? count - head.queries.count + query + 1 : count;
+    float* scores = head.scores[query];
+    std::fill_n(scores, begin, 0.0F);
+    softmax(scores + begin, end - begin);
+    std::fill(scores + end, scores + count, 0.0F);
     std::fill_n(head.output[query], width, 0.0F);
   }
   for_groups(head, &KeyRun::values, [&](const Group& values, std::size_t query) HWY_ATTR {
@@ -256,6 +279,8 @@ constexpr Kernels kKernels = {
     .normalize = normalize,
     .rotate = rotate,
     .swiglu = swiglu,
+    .geglu = geglu,
+    .soft_cap = soft_cap,
     .best_logit = best_logit,
 };
 

@@ -45,7 +45,7 @@ struct KeyRun {
   Rows values;
 };
 
-/// One head of one request. Every query sees every key.
+/// One head of one request.
 struct Attention {
   Rows queries;
   /// The two pieces of the ring, then the block itself.
@@ -54,6 +54,12 @@ struct Attention {
   /// Scratch: a row per query, a column per key.
   Rows scores;
   Rows output;
+  float scale = 1;
+  /// Query k sees the keys from `edge + k × edge_step` on. That may be before the first, but not inside the block.
+  std::ptrdiff_t edge = 0;
+  std::ptrdiff_t edge_step = 0;
+  /// Query k sees no key after row k of the block.
+  bool causal = false;
 };
 
 struct BestLogit {
@@ -81,9 +87,18 @@ struct Kernels {
   void (*rotate)(float* head, const float* turn, std::size_t half) = nullptr;
   /// `to = silu(gate) × up`.
   void (*swiglu)(const float* gate, const float* up, std::size_t count, float* to) = nullptr;
+  /// The same with GELU, in its tanh form.
+  void (*geglu)(const float* gate, const float* up, std::size_t count, float* to) = nullptr;
+  /// `x = cap × tanh(x / cap)`. Whatever is not finite becomes NaN.
+  void (*soft_cap)(std::span<float> values, float cap) = nullptr;
   /// The lowest id wins a tie.
   BestLogit (*best_logit)(std::span<const float> logits) = nullptr;
 };
+
+inline void multiply_each(std::span<float> values, float factor) {
+  if (factor == 1) return;
+  for (float& value : values) value *= factor;
+}
 
 /// What this CPU can run, best first. Never empty.
 std::vector<Kernels> runnable_kernels();

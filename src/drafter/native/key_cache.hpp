@@ -4,8 +4,8 @@
 #include <array>
 
 #include "base/slot_memory.hpp"
+#include "drafter/checkpoint/model.hpp"
 #include "drafter/native/buffer.hpp"
-#include "drafter/native/config.hpp"
 #include "drafter/native/kernels.hpp"
 #include "dspark/drafter.hpp"
 
@@ -21,10 +21,10 @@ class KeyCache {
     std::size_t head = 0;
   };
 
-  KeyCache(const Config& config, const Geometry& geometry)
-      : layers_(config.layers),
-        heads_(config.key_heads),
-        head_dim_(config.head_dim),
+  KeyCache(const checkpoint::Model& model, const Geometry& geometry)
+      : layers_(model.layers.size()),
+        heads_(model.key_heads),
+        head_dim_(model.head_dim),
         window_(geometry.window),
         cell_floats_(row_stride(2 * head_dim_)),
         memory_(geometry.max_slots, layers_ * heads_ * window_ * cell_floats_ * sizeof(float),

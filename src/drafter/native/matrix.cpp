@@ -64,14 +64,7 @@ Matrix::Matrix(Machine& machine, WeightFormat format, std::span<const Tensor> pa
       Buffer(panels_ * ((bands_ - 1) * block_bytes(kMaxDepth) + block_bytes(depth_of(bands_ - 1))) + lookahead_bytes);
   if (!bias_.empty()) bias_.resize(panels_ * panel_width_);
 
-  // Letting go of the file piece by piece keeps a second copy of the matrix out of memory.
-  constexpr std::size_t kPieceBytes = std::size_t{8} << 20;
-  const std::size_t piece_panels = ceil_div(kPieceBytes, panel_width_ * inputs_ * kBf16Bytes);
-  for (std::size_t first = 0; first < panels_; first += piece_panels) {
-    machine.pool.run(std::min(piece_panels, panels_ - first),
-                     [&](std::size_t task, std::size_t /*thread*/) { pack(parts, first + task); });
-    for (const Tensor& part : parts) part.release();
-  }
+  machine.pool.run(panels_, [&](std::size_t panel, std::size_t /*thread*/) { pack(parts, panel); });
 }
 
 std::size_t Matrix::depth_of(std::size_t band) const {

@@ -9,9 +9,8 @@
 #include "base/clock.hpp"
 #include "base/log.hpp"
 #include "base/setting_error.hpp"
-#include "drafter/checkpoint_sizes.hpp"
+#include "drafter/checkpoint/spec.hpp"
 #include "drafter/native/backbone.hpp"
-#include "drafter/native/checkpoint.hpp"
 #include "drafter/native/heads.hpp"
 
 namespace dspark {
@@ -31,43 +30,23 @@ unsigned thread_count(unsigned asked) {
   return asked == 0 ? cores : asked;
 }
 
-/// The checkpoint fixes the model's shape, and the flags choose the rest.
-Spec describe(const Config& config, const PartialSpec& given) {
-  Spec spec;
-  Geometry& geometry = spec.geometry;
-  geometry.hidden = static_cast<std::uint32_t>(config.hidden);
-  geometry.taps = config.taps;
-  geometry.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
-  geometry.noise_token = static_cast<std::uint32_t>(config.mask_token);
-  geometry.num_spec = given.num_spec.value_or(static_cast<std::uint32_t>(config.block_size));
-  if (geometry.num_spec > config.block_size) {
-    throw SettingError({"num_spec"},
-                       fmt::format("num_spec {0} is above the checkpoint's block_size of {1}; give at most {1}",
-                                   geometry.num_spec, config.block_size));
-  }
-  geometry = with_checkpoint_sizes(geometry, given);
-  spec.offers_margins = true;
-  spec.offers_sampling = config.vocab_size >= kSupportSize;
-  return protocol::reconcile(given, spec);
-}
-
-RowBuffer rounding_scratch(const Config& config, const Geometry& geometry, WeightFormat format) {
+RowBuffer rounding_scratch(const checkpoint::Model& model, const Geometry& geometry, WeightFormat format) {
   const std::size_t widest =
-      std::max({config.row_width(), config.query_width(), config.intermediate, 2 * config.markov_rank + config.hidden});
-  return {format == WeightFormat::int8 ? max_step_rows(config, geometry) : 0, rounded_width(widest)};
+      std::max({model.row_width(), model.query_width(), model.intermediate, 2 * model.markov_rank + model.hidden});
+  return {format == WeightFormat::int8 ? max_step_rows(model, geometry) : 0, rounded_width(widest)};
 }
 
 class NativeDrafter final : public Drafter {
  public:
-  NativeDrafter(const NativeOptions& options, Checkpoint& checkpoint)
-      : spec_(describe(checkpoint.config(), options.given)),
+  NativeDrafter(const NativeOptions& options, const checkpoint::Checkpoint& checkpoint)
+      : spec_(checkpoint::spec_for(checkpoint.model(), options.given)),
         window_was_given_(options.given.window.has_value()),
         format_(options.weights),
         machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
-                 rounding_scratch(checkpoint.config(), spec_.geometry, format_)},
+                 rounding_scratch(checkpoint.model(), spec_.geometry, format_)},
         weights_(load_weights(checkpoint, machine_, format_)),
-        backbone_(checkpoint.config(), spec_.geometry, weights_.backbone, machine_),
-        heads_(checkpoint.config(), spec_.geometry, weights_.heads, machine_),
+        backbone_(checkpoint.model(), spec_.geometry, weights_.backbone, machine_),
+        heads_(checkpoint.model(), spec_.geometry, weights_.heads, machine_),
         max_model_len_(spec_.max_model_len) {
     if (!options.given.identity) spec_.identity = checkpoint.identity();
   }
@@ -156,7 +135,10 @@ class NativeDrafter final : public Drafter {
 }  // namespace native
 
 std::unique_ptr<Drafter> make_native_drafter(const NativeOptions& options) {
-  native::Checkpoint checkpoint(options.directory);
+  checkpoint::Checkpoint checkpoint(options.source);
+  // Before the weights, which may have to be downloaded.
+  checkpoint::spec_for(checkpoint.model(), options.given);
+  checkpoint.borrow();
   return std::make_unique<native::NativeDrafter>(options, checkpoint);
 }
 

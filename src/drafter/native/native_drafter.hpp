@@ -1,10 +1,10 @@
-// The DSpark model of DeepSeek's DeepSpec checkpoints, on the CPU.
+// DeepSeek's DSpark model and its relatives, on the CPU.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <string>
 
+#include "drafter/checkpoint/checkpoint.hpp"
 #include "dspark/drafter.hpp"
 #include "protocol/spec_fields.hpp"
 
@@ -15,7 +15,7 @@ namespace dspark {
 enum class WeightFormat { bf16, int8 };
 
 struct NativeOptions {
-  std::filesystem::path directory;
+  checkpoint::Source source;
   PartialSpec given;
   /// The thread that calls `step` counts as one. 0 means the cores that this process may use.
   unsigned threads = 0;

@@ -2,106 +2,114 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <initializer_list>
 #include <string>
+
+#include "base/log.hpp"
 
 namespace dspark::native {
 namespace {
 
+using checkpoint::MarkovKind;
+
 class Loader {
  public:
-  Loader(Checkpoint& checkpoint, Machine& machine, WeightFormat format)
-      : checkpoint_(checkpoint), config_(checkpoint.config()), machine_(machine), format_(format) {}
+  Loader(const checkpoint::Checkpoint& checkpoint, Machine& machine, WeightFormat format)
+      : checkpoint_(checkpoint), model_(checkpoint.model()), machine_(machine), format_(format) {}
 
   BackboneWeights backbone() {
     BackboneWeights weights = {
-        .embedding = table("embed_tokens", config_.hidden),
-        .context = linear({"fc"}, config_.hidden, config_.row_width()),
-        .context_norm = norm("hidden_norm", config_.hidden),
+        .embedding = read_tensor(checkpoint_, checkpoint::kEmbedding),
+        .context = linear({"fc"}),
+        .context_norm = floats("hidden_norm.weight"),
         .layers = {},
     };
-    for (std::size_t index = 0; index < config_.layers; ++index) weights.layers.push_back(layer(index));
+    for (std::size_t index = 0; index < model_.layers.size(); ++index) {
+      weights.layers.push_back(layer(fmt::format("layers.{}.", index)));
+    }
     return weights;
   }
 
   HeadWeights heads() {
-    const std::size_t hidden = config_.hidden;
-    const std::size_t rank = config_.markov_rank;
     HeadWeights weights;
-    weights.final_norm = norm("norm", hidden);
-    weights.vocabulary = linear({"lm_head"}, config_.vocab_size, hidden);
-    if (config_.markov != MarkovKind::none) {
-      weights.markov_embedding = table("markov_head.markov_w1", rank);
-      weights.markov_output = linear({"markov_head.markov_w2"}, config_.vocab_size, rank);
+    weights.final_norm = floats("norm.weight");
+    weights.vocabulary = linear({"lm_head"});
+    weights.tokens = checkpoint_.draft_tokens();
+    if (model_.markov != MarkovKind::none) {
+      weights.markov_embedding = read_tensor(checkpoint_, "markov_head.markov_w1.weight");
+      weights.markov_output = linear({"markov_head.markov_w2"});
     }
-    if (config_.markov == MarkovKind::gated) {
-      weights.markov_mixer = linear({"markov_head.gate_proj"}, rank, hidden + rank, /*biased=*/true);
-    } else if (config_.markov == MarkovKind::rnn) {
-      weights.markov_mixer = linear({"markov_head.joint_proj"}, 3 * rank, 2 * rank + hidden, /*biased=*/true);
+    if (model_.markov == MarkovKind::gated) weights.markov_mixer = linear({"markov_head.gate_proj"}, /*biased=*/true);
+    if (model_.markov == MarkovKind::rnn) weights.markov_mixer = linear({"markov_head.joint_proj"}, /*biased=*/true);
+    if (model_.selector_rank > 0) {
+      weights.selector = {read_tensor(checkpoint_, "candidate_selector.predecessor_codebook"),
+                          read_tensor(checkpoint_, "candidate_selector.successor_codebook"),
+                          linear({"candidate_selector.hidden_projection"})};
     }
-    if (config_.confidence_head) {
-      const std::size_t width = hidden + (config_.confidence_reads_markov ? rank : 0);
-      weights.confidence = checkpoint_.take("confidence_head.proj.weight", {1, width}).to_floats();
-      weights.confidence_bias = checkpoint_.take("confidence_head.proj.bias", {1}).to_floats().front();
+    if (model_.confidence_head) {
+      weights.confidence = floats(checkpoint::kConfidenceWeight);
+      weights.confidence_bias = floats("confidence_head.proj.bias").front();
     }
     return weights;
   }
 
  private:
-  LayerWeights layer(std::size_t index) {
-    const auto in_layer = [index](const char* name) { return fmt::format("layers.{}.{}", index, name); };
-    const std::size_t hidden = config_.hidden;
-    const bool biased = config_.attention_bias;
+  LayerWeights layer(const std::string& in) {
+    const bool biased = model_.attention_bias;
     return {
-        .input_norm = norm(in_layer("input_layernorm"), hidden),
-        .query = linear({in_layer("self_attn.q_proj")}, config_.query_width(), hidden, biased),
-        .key_value =
-            linear({in_layer("self_attn.k_proj"), in_layer("self_attn.v_proj")}, config_.key_width(), hidden, biased),
-        .query_norm = norm(in_layer("self_attn.q_norm"), config_.head_dim),
-        .key_norm = norm(in_layer("self_attn.k_norm"), config_.head_dim),
-        .attention_output = linear({in_layer("self_attn.o_proj")}, hidden, config_.query_width(), biased),
-        .mlp_norm = norm(in_layer("post_attention_layernorm"), hidden),
-        .gate_up = linear({in_layer("mlp.gate_proj"), in_layer("mlp.up_proj")}, config_.intermediate, hidden),
-        .down = linear({in_layer("mlp.down_proj")}, hidden, config_.intermediate),
+        .attention = branch(in + "attention", in + "input_layernorm", linear({in + "self_attn.o_proj"}, biased)),
+        .query = linear({in + "self_attn.q_proj"}, biased),
+        .key_value = linear({in + "self_attn.k_proj", in + "self_attn.v_proj"}, biased),
+        .query_norm = floats(in + "self_attn.q_norm.weight"),
+        .key_norm = floats(in + "self_attn.k_norm.weight"),
+        .mlp = branch(in + "mlp", in + "post_attention_layernorm", linear({in + "mlp.down_proj"})),
+        .gate_up = linear({in + "mlp.gate_proj", in + "mlp.up_proj"}),
+        .output_scale = model_.output_norms ? floats(in + "layer_scalar").front() : 1,
     };
   }
 
-  std::vector<float> norm(const std::string& name, std::size_t width) {
-    return checkpoint_.take(name + ".weight", {width}).to_floats();
+  BranchWeights branch(const std::string& name, const std::string& input_norm, Matrix output) {
+    BranchWeights weights;
+    weights.input_norm = floats(input_norm + ".weight");
+    weights.output = std::move(output);
+    if (model_.output_norms) weights.output_norm = floats(name + "_output_norm.weight");
+    if (model_.conv_length > 0) {
+      weights.conv_base = floats(name + "_conv.base_kernel");
+      weights.conv_projection = linear({name + "_conv.kernel_projection"});
+    }
+    return weights;
   }
 
-  /// A row for each token. Left in the file, a step would wait for the disk, and die if the file were overwritten.
-  Tensor table(const std::string& name, std::size_t width) {
-    return checkpoint_.take(name + ".weight", {config_.vocab_size, width}).detached();
-  }
+  std::vector<float> floats(const std::string& name) { return read_tensor(checkpoint_, name).to_floats(); }
 
-  /// Projections of one input become one matrix. `outputs` counts those of each.
-  Matrix linear(std::initializer_list<std::string> names, std::size_t outputs, std::size_t inputs,
-                bool biased = false) {
+  /// Projections of one input become one matrix.
+  Matrix linear(std::initializer_list<std::string> names, bool biased = false) {
     std::vector<Tensor> parts;
     std::vector<float> bias;
     for (const std::string& name : names) {
-      parts.push_back(checkpoint_.take(name + ".weight", {outputs, inputs}));
-      if (!biased) continue;
-      const std::vector<float> part = checkpoint_.take(name + ".bias", {outputs}).to_floats();
-      bias.insert(bias.end(), part.begin(), part.end());
+      parts.push_back(read_tensor(checkpoint_, name + ".weight"));
+      if (biased) std::ranges::copy(floats(name + ".bias"), std::back_inserter(bias));
     }
     return {machine_, format_, parts, std::move(bias)};
   }
 
-  Checkpoint& checkpoint_;
-  const Config& config_;
+  const checkpoint::Checkpoint& checkpoint_;
+  const checkpoint::Model& model_;
   Machine& machine_;
   WeightFormat format_;
 };
 
 }  // namespace
 
-Weights load_weights(Checkpoint& checkpoint, Machine& machine, WeightFormat format) {
+Weights load_weights(const checkpoint::Checkpoint& checkpoint, Machine& machine, WeightFormat format) {
+  if (std::ranges::any_of(needed_tensors(checkpoint.config()),
+                          [&](const auto& needed) { return checkpoint.stored(needed.name).dtype != "BF16"; })) {
+    log::warn("the checkpoint holds float16 or float32 tensors, which this drafter rounds to bfloat16");
+  }
+  // A matrix is in memory twice while it is rearranged. The heads have the largest, so they come first.
   Loader loader(checkpoint, machine, format);
-  Weights weights = {loader.backbone(), loader.heads()};
-  checkpoint.require_all_taken();
-  return weights;
+  return {loader.heads(), loader.backbone()};
 }
 
 }  // namespace dspark::native

@@ -2,23 +2,32 @@
 
 #include <vector>
 
-#include "drafter/native/checkpoint.hpp"
+#include "drafter/checkpoint/checkpoint.hpp"
 #include "drafter/native/matrix.hpp"
 
 namespace dspark::native {
 
-struct LayerWeights {
+/// What surrounds attention, or the MLP. The parts that the model leaves out are empty.
+struct BranchWeights {
   std::vector<float> input_norm;
+  /// The convolutions' weights as [2 sides, conv_length, hidden], and the matrix that gives a row's additions to them.
+  std::vector<float> conv_base;
+  Matrix conv_projection;
+  Matrix output;
+  std::vector<float> output_norm;
+};
+
+struct LayerWeights {
+  BranchWeights attention;
   Matrix query;
   /// The keys' rows, then the values'.
   Matrix key_value;
   std::vector<float> query_norm;
   std::vector<float> key_norm;
-  Matrix attention_output;
-  std::vector<float> mlp_norm;
+  BranchWeights mlp;
   /// The gate's rows, then those of the up projection.
   Matrix gate_up;
-  Matrix down;
+  float output_scale = 1;
 };
 
 struct BackboneWeights {
@@ -28,10 +37,19 @@ struct BackboneWeights {
   std::vector<LayerWeights> layers;
 };
 
-/// The parts of a head that the config leaves out are empty.
+struct SelectorWeights {
+  Tensor predecessors;
+  Tensor successors;
+  Matrix projection;
+};
+
+/// The parts of a head that the model leaves out are empty.
 struct HeadWeights {
   std::vector<float> final_norm;
   Matrix vocabulary;
+  /// The token that each logit stands for.
+  std::vector<std::int32_t> tokens;
+  SelectorWeights selector;
   Tensor markov_embedding;
   Matrix markov_output;
   /// The gated head's gate_proj, or the rnn head's joint_proj.
@@ -41,11 +59,10 @@ struct HeadWeights {
 };
 
 struct Weights {
-  BackboneWeights backbone;
   HeadWeights heads;
+  BackboneWeights backbone;
 };
 
-/// Throws ConfigError unless the checkpoint has exactly the tensors that its config calls for.
-Weights load_weights(Checkpoint& checkpoint, Machine& machine, WeightFormat format);
+Weights load_weights(const checkpoint::Checkpoint& checkpoint, Machine& machine, WeightFormat format);
 
 }  // namespace dspark::native

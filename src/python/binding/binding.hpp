@@ -20,6 +20,7 @@ namespace dspark::python {
 
 namespace nb = nanobind;
 
+void bind_checkpoint(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_drafter(nb::module_& module);
 void bind_server(nb::module_& module);

@@ -1,7 +1,6 @@
 #include <nanobind/stl/optional.h>
 
 #include "base/log.hpp"
-#include "drafter/checkpoint_sizes.hpp"
 #include "drafter/child/host.hpp"
 #include "dspark/sampler.hpp"
 #include "protocol/spec_fields.hpp"
@@ -38,18 +37,13 @@ std::optional<std::int32_t> sample_into(nb::handle logits, nb::handle key, nb::h
                 output_of<float>(q_out, "q_out", "float32"));
 }
 
-/// Both are JSON objects of some of a spec's fields. Gives the window, max_slots and max_rows.
-nb::tuple checkpoint_sizes(nb::handle model_json, nb::handle given_json) {
-  const Geometry sized =
-      with_checkpoint_sizes(protocol::overlay(protocol::partial_spec_from_json(json_of(model_json))).geometry,
-                            protocol::partial_spec_from_json(json_of(given_json)));
-  return nb::make_tuple(sized.window, sized.max_slots, sized.max_rows);
-}
-
 void bind_child(nb::module_& module) {
   module.def("die_with_worker", child::die_with_worker);
   module.def("report_config_error", [](std::uint64_t generation, std::string message) {
     child::send_report({.generation = generation, .kind = child::Report::Kind::config, .message = std::move(message)});
+  });
+  module.def("report_progress", [](std::uint64_t generation) {
+    child::send_report({.event = child::Report::Event::progress, .generation = generation});
   });
   module.def("host_drafter", [](nb::object hosted, std::uint64_t generation, std::int64_t spin_ms) {
     PythonDrafter drafter(std::move(hosted));
@@ -82,7 +76,7 @@ NB_MODULE(_core, module) {
              nb::arg("support_out"), nb::arg("q_out"),
              "Draws a token as sampled mode prescribes, and writes the distribution that it was drawn from.\n\n"
              "Gives None if a logit is NaN or +inf, all are -inf, or there are fewer than 32.");
-  module.def("checkpoint_sizes", checkpoint_sizes);
+  bind_checkpoint(module);
   bind_child(module);
   bind_client(module);
   bind_drafter(module);

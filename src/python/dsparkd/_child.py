@@ -9,7 +9,7 @@ import logging
 import sys
 from typing import Any
 
-from dsparkd import _core
+from dsparkd import _core, _hub
 from dsparkd._hosted import Hosted, printable, traceback_of
 from dsparkd.drafter import Drafter
 from dsparkd.spec import ConfigError, Spec
@@ -21,6 +21,7 @@ PROTOCOL = 1
 def main() -> int:
     parser = argparse.ArgumentParser(description="Started by `dsparkd serve`, and of no use by hand.")
     parser.add_argument("drafter")
+    parser.add_argument("--target")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype")
     parser.add_argument("--threads", type=int)
@@ -30,6 +31,8 @@ def main() -> int:
     with open(CONTROL_FD, "rb", closefd=False) as control:
         load = json.loads(control.readline())
     _send_output_to_log()
+    if load.get("accepts_progress"):
+        _hub.heartbeats.append(lambda: _core.report_progress(load["generation"]))
     try:
         _core.host_drafter(Hosted(_load(arguments, load)), load["generation"], load["spin_ms"])
     except Exception as error:
@@ -90,7 +93,7 @@ def _load_torch(source: str, arguments: argparse.Namespace, spec: Spec, given: l
     flags = {
         name: values[name] for name in ("window", "num_spec", "max_slots", "max_rows", "identity") if name in given
     }
-    return torch_drafter.load(source, device=arguments.device, dtype=arguments.dtype, **flags)
+    return torch_drafter.load(source, target=arguments.target, device=arguments.device, dtype=arguments.dtype, **flags)
 
 
 if __name__ == "__main__":

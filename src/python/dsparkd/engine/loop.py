@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 import time
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,10 +17,23 @@ from transformers import PreTrainedModel
 from dsparkd import Client
 from dsparkd.engine.remote import NO_PROPOSAL, RemoteDrafter
 from dsparkd.engine.report import Generation, Round
-from dsparkd.engine.target import Target
+from dsparkd.engine.target import Target, unwrapped
 from dsparkd.engine.verify import Draft, choose_sampled
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+
+# Settings of a generation config that change transformers' text, each with the value at which it does nothing.
+TEXT_SETTINGS: dict[str, object] = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "guidance_scale": 1,
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "stop_strings"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+}
+SAMPLING_SETTINGS: dict[str, object] = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1}
 
 
 @dataclass(frozen=True)
@@ -69,9 +83,12 @@ def generate(
     drafts decode one token, so a worker that goes away costs only speed, and `client=None` is the baseline.
 
     Of the model's generation config only `eos_token_id` is used, as the default. Top-k, penalties and the like go in
-    `logits_processor`, which runs after the temperature. The client's deadlines are refitted every round, up to
-    `max_deadline_ms`. `on_round` sees the prefill and then each round as it ends.
+    `logits_processor`, which runs after the temperature; without one, a warning names those that are left out. The
+    client's deadlines are refitted every round, up to `max_deadline_ms`. `on_round` sees the prefill and each round.
     """
+    model = unwrapped(model)
+    if logits_processor is None:
+        _warn_of_unused_settings(model, TEXT_SETTINGS | (SAMPLING_SETTINGS if temperature else {}))
     text = _prompt_tokens(input_ids, model.config.get_text_config().vocab_size)
     if max_new_tokens < 1 or max_deadline_ms < 1 or not 0 <= temperature < math.inf:
         raise ValueError("max_new_tokens and max_deadline_ms must be at least 1, and temperature finite and 0 or more")
@@ -92,7 +109,10 @@ def generate(
             known = len(text)
             drafts, outcome, draft_ms = remote.propose(text[-1], end - known - 1) if remote and rounds else NO_PROPOSAL
             start = time.perf_counter()
-            logits = target.extend([text[-1], *(draft.token for draft in drafts)]) if rounds else target.prefill(text)
+            if rounds:
+                logits = target.extend([text[-1], *(draft.token for draft in drafts)])
+            else:
+                logits = target.prefill(text, client.spec.geometry.window if client else 0)
             accepted = policy.verify(text, logits, drafts)
             # The newest token is the next anchor and has no row yet, even if it is a draft that ended the text.
             unused = len(drafts) - (len(text) - 1 - known)
@@ -104,6 +124,16 @@ def generate(
             if on_round:
                 on_round(rounds[-1])
     return Generation(torch.tensor([text], device=model.device), rounds[0], tuple(rounds[1:]))
+
+
+def _warn_of_unused_settings(model: PreTrainedModel, settings: dict[str, object]) -> None:
+    config = model.generation_config
+    if unused := [name for name, neutral in settings.items() if getattr(config, name, None) not in (None, [], neutral)]:
+        warnings.warn(
+            f"dsparkd.generate leaves out {', '.join(unused)} of the model's generation config; "
+            "give a logits_processor to apply them",
+            stacklevel=3,
+        )
 
 
 def _prompt_tokens(input_ids: Tensor | Sequence[int], vocab_size: int) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from dsparkd import Ask, Client
 from dsparkd.engine.deadline import Deadline
 from dsparkd.engine.taps import Taps
 from dsparkd.engine.verify import Draft
+from dsparkd.spec import MAX_VOCABULARY_PADDING
 
 
 class Proposal(NamedTuple):
@@ -33,6 +35,7 @@ class RemoteDrafter(ExitStack):
         super().__init__()
         _check_pairing(model, client)
         self._client = client
+        self._vocab_size = model.config.get_text_config().vocab_size
         self._slot = slot
         self._seed = sampling_seed if client.sampled else None
         self._deadline = Deadline(max_deadline_ms)
@@ -56,7 +59,8 @@ class RemoteDrafter(ExitStack):
 
     def propose(self, anchor_token: int, limit: int) -> Proposal:
         """At most `limit` drafts to follow the anchor; none while the worker cannot be reached."""
-        if limit == 0 or self._anchor_pos > self._client.spec.max_model_len:
+        spec = self._client.spec
+        if limit == 0 or self._anchor_pos > spec.max_model_len or anchor_token >= spec.geometry.vocab_size:
             return NO_PROPOSAL
         sample = self._seed is not None
         ask = Ask(self._slot, anchor_token, verified=self._verified, sample=sample, seed=self._seed or 0)
@@ -69,9 +73,11 @@ class RemoteDrafter(ExitStack):
         else:
             self._deadline.forget()
 
-        tokens = reply.ids[:limit].tolist()
+        # A drafter with a larger padded vocabulary can name a token that the target lacks. The drafts end before it.
+        tokens = list(takewhile(lambda token: token < self._vocab_size, reply.ids[:limit].tolist()))
         if sample:
-            drafts = [Draft(t, torch.tensor(reply.support[i]), torch.tensor(reply.q[i])) for i, t in enumerate(tokens)]
+            drawn = (Draft(t, torch.tensor(reply.support[i]), torch.tensor(reply.q[i])) for i, t in enumerate(tokens))
+            drafts = [draft.within(self._vocab_size) for draft in drawn]
         else:
             drafts = [Draft.certain(token) for token in tokens]
         self._verified = len(drafts)
@@ -80,7 +86,7 @@ class RemoteDrafter(ExitStack):
 
 def _check_pairing(model: PreTrainedModel, client: Client) -> None:
     target, geometry = model.config.get_text_config(), client.spec.geometry
-    if (geometry.hidden, geometry.vocab_size) != (target.hidden_size, target.vocab_size):
+    if geometry.hidden != target.hidden_size or abs(geometry.vocab_size - target.vocab_size) > MAX_VOCABULARY_PADDING:
         raise ValueError(
             f"the drafter is for a target of hidden size {geometry.hidden} and vocabulary {geometry.vocab_size}, but "
             f"this one has {target.hidden_size} and {target.vocab_size}; serve the drafter that was trained for it"

@@ -58,5 +58,8 @@ class Taps(ExitStack):
         self._keep(states, output if isinstance(output, Tensor) else output[0])
 
     def _keep(self, states: list[Tensor], hidden: Tensor) -> None:
+        kept = hidden.detach()[:, self._kept]
+        if kept.ndim == 4:  # Hyper-connections, as in DeepSeek-V4: its drafter reads the mean of the streams.
+            kept = kept.mean(dim=2)
         # A copy even in bfloat16, since some families add to the residual stream in place.
-        states.append(hidden.detach()[:, self._kept].to(torch.bfloat16, copy=True))
+        states.append(kept.to(torch.bfloat16, copy=True))

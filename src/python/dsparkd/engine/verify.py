@@ -20,6 +20,11 @@ class Draft(NamedTuple):
         """A greedy draft, which is a draw from a distribution with one outcome."""
         return cls(token, torch.tensor([token]), torch.ones(1))
 
+    def within(self, vocab_size: int) -> Draft:
+        """With the distribution that it has once its token is known to be below `vocab_size`."""
+        known = self.support < vocab_size
+        return Draft(self.token, self.support[known], self.q[known] / self.q[known].sum())
+
 
 def choose_sampled(logits: Tensor, draft: Draft | None, generator: torch.Generator) -> int:
     """A token distributed as softmax(logits) that equals the draft as often as any such token can.

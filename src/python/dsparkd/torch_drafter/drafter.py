@@ -30,6 +30,8 @@ class TorchDrafter(Drafter):
         self.spec = spec
         self._model = model
         self._runner = runner
+        tokens = model.draft_tokens
+        self._draft_tokens = np.arange(model.config.vocab_size) if tokens is None else tokens.cpu().numpy()
         self._warm_step_ms = 0.0
         self._non_finite_entries = 0
         self._cache_full_entries = 0
@@ -110,17 +112,18 @@ class TorchDrafter(Drafter):
                 batch.margins[index, : entry.wanted] = picks.margins[request, : entry.wanted]
 
     def _draw(self, batch: Batch, indices: Sequence[int], position: int) -> None:
-        """Swaps the best token for a drawn one, before the next position's Markov bias reads it."""
+        """Swaps the best token for a drawn one, before the next position's heads read it."""
         for request, (index, logits) in enumerate(zip(indices, self._pipeline.logits(position), strict=True)):
             entry = batch.entries[index]
             if not entry.sample or position >= entry.wanted:
                 continue
             support, q = batch.support[index, position], batch.q[index, position]
-            token = sample(logits, entry.sampling_key, batch.step_id, entry.anchor_pos + position, support, q)
-            if token is None:
+            drawn = sample(logits, entry.sampling_key, batch.step_id, entry.anchor_pos + position, support, q)
+            if drawn is None:
                 batch.failed[index] = 1
             else:
-                self._pipeline.replace_pick(position, request, token)
+                support[:] = self._draft_tokens[support]
+                self._pipeline.replace_pick(position, request, int(self._draft_tokens[drawn]))
 
     def _rehearse_ms(self) -> float:
         """Times a large decode round: every slot drafts, after all of its last drafts were accepted."""

@@ -1,18 +1,20 @@
-"""DeepSeek's DSpark network (arXiv 2607.05147), with no state of its own: serving and training share it.
+"""DeepSeek's DSpark network (arXiv 2607.05147) and its relatives, with no state: serving and training share it.
 
-Attributes carry the names of the checkpoint's tensors, so `state_dict()` is the file format.
+Attributes carry the names that the reader gives the tensors. For DeepSeek's own, `state_dict()` is the file format.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, pad, rms_norm, scaled_dot_product_attention, silu
 
 from dsparkd.torch_drafter.config import Config
+from dsparkd.torch_drafter.heads import ConfidenceHead, MarkovHead, Selector
 
 
 class KeysValues(NamedTuple):
@@ -22,14 +24,21 @@ class KeysValues(NamedTuple):
     values: Tensor
 
 
+@cache
+def _frequencies(config: Config, device: torch.device) -> Tensor:
+    """Made once, since a CUDA graph cannot hold an upload."""
+    steps = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu")
+    plain: Tensor = 1.0 / config.rope_theta ** (steps / config.head_dim)
+    return (plain * plain.new_tensor(config.variant.rope_scales or 1)).to(device)
+
+
 class Rotation:
     """RoPE at the given positions, pairing entry i of a head with entry i + head_dim / 2."""
 
     def __init__(self, config: Config, positions: Tensor) -> None:
         # Angles stay in float32 whatever the weights are: bfloat16 cannot tell position 257 from 256.
-        steps = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=positions.device)
-        angles = positions[..., None, None].float() * (1.0 / config.rope_theta ** (steps / config.head_dim))
-        self._cos, self._sin = angles.cos(), angles.sin()
+        angles = positions[..., None, None].float() * _frequencies(config, positions.device)
+        self._cos, self._sin = (config.variant.rope_amplitude * part for part in (angles.cos(), angles.sin()))
 
     def __call__(self, heads: Tensor) -> Tensor:
         low, high = heads.chunk(2, dim=-1)
@@ -42,6 +51,7 @@ class Attention(nn.Module):
         super().__init__()
         query_width = config.num_attention_heads * config.head_dim
         key_width = config.num_key_value_heads * config.head_dim
+        self.variant = config.variant
         self.head_shape = (-1, config.head_dim)
         self.q_proj = nn.Linear(config.hidden_size, query_width, config.attention_bias)
         self.k_proj = nn.Linear(config.hidden_size, key_width, config.attention_bias)
@@ -52,7 +62,10 @@ class Attention(nn.Module):
 
     def keys_values(self, hidden: Tensor, rotate: Rotation) -> KeysValues:
         keys = rotate(self.k_norm(self.k_proj(hidden).unflatten(-1, self.head_shape)))
-        return KeysValues(keys, self.v_proj(hidden).unflatten(-1, self.head_shape))
+        values = self.v_proj(hidden).unflatten(-1, self.head_shape)
+        if self.variant.value_norm:
+            values = rms_norm(values, values.shape[-1:], eps=self.k_norm.eps)
+        return KeysValues(keys, values)
 
     def forward(self, hidden: Tensor, rotate: Rotation, context: KeysValues, visible: Tensor) -> Tensor:
         queries = rotate(self.q_norm(self.q_proj(hidden).unflatten(-1, self.head_shape)))
@@ -62,6 +75,7 @@ class Attention(nn.Module):
             torch.cat([context.keys, block.keys], dim=1).transpose(1, 2),
             torch.cat([context.values, block.values], dim=1).transpose(1, 2),
             attn_mask=visible[:, None],
+            scale=self.variant.score_scale,
             enable_gqa=True,
         )
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
@@ -71,13 +85,37 @@ class Attention(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.gelu = config.variant.gelu
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+        gate = self.gate_proj(hidden)
+        gate = gelu(gate, approximate="tanh") if self.gelu else silu(gate)
+        output: Tensor = self.down_proj(gate * self.up_proj(hidden))
         return output
+
+
+class Convolutions(nn.Module):
+    """DFlash 2's pair, before and after attention or the MLP. Each mixes a row with those before it in its block."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        length, self.group, self.block_size = config.variant.conv_length, config.variant.conv_group, config.block_size
+        self.base_kernel = nn.Parameter(torch.zeros(2, length, config.hidden_size))
+        self.kernel_projection = nn.Linear(config.hidden_size, self.base_kernel.numel() // self.group, bias=False)
+
+    def forward(self, hidden: Tensor, inner: Callable[[Tensor], Tensor]) -> Tensor:
+        additions = self.kernel_projection(hidden).unflatten(-1, (*self.base_kernel.shape[:2], -1, 1))
+        before, after = (torch.unflatten(self.base_kernel, -1, (-1, self.group)) + additions).flatten(-2).unbind(dim=2)
+        return self._convolve(inner(self._convolve(hidden, before)), after)
+
+    def _convolve(self, hidden: Tensor, kernels: Tensor) -> Tensor:
+        blocks, mixed = torch.unflatten(hidden, 1, (-1, self.block_size)), torch.zeros_like(hidden)
+        for back, kernel in enumerate(kernels.unbind(dim=2)):
+            mixed = mixed + kernel * pad(blocks, (0, 0, back, 0))[:, :, : self.block_size].flatten(1, 2)
+        return mixed
 
 
 class Layer(nn.Module):
@@ -87,47 +125,28 @@ class Layer(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
+        convolves, norms = config.variant.conv_length > 0, config.variant.output_norms
+        self.attention_conv, self.mlp_conv = (Convolutions(config) if convolves else None for _ in range(2))
+        self.attention_output_norm, self.mlp_output_norm = (
+            nn.RMSNorm(config.hidden_size, config.rms_norm_eps) if norms else nn.Identity() for _ in range(2)
+        )
+        self.layer_scalar = nn.Parameter(torch.ones(1)) if norms else None
 
     def forward(self, hidden: Tensor, rotate: Rotation, context: KeysValues, visible: Tensor) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotate, context, visible)
-        output: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        def branch(inner: Callable[[Tensor], Tensor], conv: Convolutions | None, normalized: Tensor) -> Tensor:
+            return inner(normalized) if conv is None else conv(normalized, inner)
+
+        attend = partial(self.self_attn, rotate=rotate, context=context, visible=visible)
+        hidden = hidden + self.attention_output_norm(branch(attend, self.attention_conv, self.input_layernorm(hidden)))
+        hidden = hidden + self.mlp_output_norm(branch(self.mlp, self.mlp_conv, self.post_attention_layernorm(hidden)))
+        output: Tensor = hidden if self.layer_scalar is None else hidden * self.layer_scalar
         return output
 
 
-class MarkovHead(nn.Module):
-    """A low-rank bias on the logits that makes each draft depend on the token before it."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        rank = config.markov_rank
-        self.kind = config.markov_head_type
-        self.markov_w1 = nn.Embedding(config.vocab_size, rank)
-        self.markov_w2 = nn.Linear(rank, config.vocab_size, bias=False)
-        if self.kind == "gated":
-            self.gate_proj = nn.Linear(config.hidden_size + rank, rank)
-        if self.kind == "rnn":
-            self.joint_proj = nn.Linear(2 * rank + config.hidden_size, 3 * rank)
-
-    def forward(self, hidden: Tensor, previous_tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The bias, and the next position's state. Only the rnn kind uses the state, which starts a block as zeros."""
-        features = self.markov_w1(previous_tokens)
-        if self.kind == "gated":
-            features = features * self.gate_proj(torch.cat([hidden, features], dim=-1)).sigmoid()
-        if self.kind == "rnn":
-            keep, candidate, output = self.joint_proj(torch.cat([state, features, hidden], dim=-1)).chunk(3, dim=-1)
-            state = torch.lerp(candidate.tanh(), state, keep.sigmoid())
-            features = output.tanh()
-        return self.markov_w2(features), state
-
-
-class ConfidenceHead(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        markov_width = config.markov_rank if config.confidence_head_with_markov else 0
-        self.proj = nn.Linear(config.hidden_size + markov_width, 1)
-
-
 class Model(nn.Module):
+    # The token that each logit stands for, in ascending order. None if that is its index.
+    draft_tokens: Tensor | None
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -136,7 +155,10 @@ class Model(nn.Module):
         self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = nn.Linear(config.hidden_size, config.logit_count, bias=False)
+        reduced = config.variant.draft_vocab_size
+        self.register_buffer("draft_tokens", torch.arange(reduced) if reduced else None)
+        self.candidate_selector = Selector(config) if config.variant.selector_rank else None
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
 
@@ -146,20 +168,35 @@ class Model(nn.Module):
         rotate = Rotation(self.config, positions)
         return [layer.self_attn.keys_values(hidden, rotate) for layer in self.layers if isinstance(layer, Layer)]
 
-    def block(self, anchor_tokens: Tensor, positions: Tensor, context: Iterable[KeysValues], visible: Tensor) -> Tensor:
+    def block(
+        self,
+        anchor_tokens: Tensor,
+        positions: Tensor,
+        context: Iterable[KeysValues],
+        visible: Tensor | Sequence[Tensor],
+    ) -> Tensor:
         """The final hidden states [batch, anchors, block_size, hidden] of the blocks that start at the anchors.
 
         `anchor_tokens` is [batch, anchors] and `positions` [batch, anchors, block_size]. `visible` says what each block
-        row attends to: [batch, block rows or 1, context positions + block rows].
+        row attends to: [batch, block rows or 1, context positions + block rows], for all layers or for each.
         """
         tokens = torch.full_like(positions, self.config.mask_token_id)
         tokens[..., 0] = anchor_tokens
-        hidden = self.embed_tokens(tokens.flatten(1))
+        hidden = self.embed_tokens(tokens.flatten(1)) * self.config.variant.embedding_scale
         rotate = Rotation(self.config, positions.flatten(1))
-        for layer, layer_context in zip(self.layers, context, strict=True):
-            hidden = layer(hidden, rotate, layer_context, visible)
+        masks = [visible] * len(self.layers) if isinstance(visible, Tensor) else visible
+        for layer, layer_context, mask in zip(self.layers, context, masks, strict=True):
+            hidden = layer(hidden, rotate, layer_context, mask)
         output: Tensor = self.norm(hidden).unflatten(1, positions.shape[1:])
         return output
+
+    def base_logits(self, hidden: Tensor) -> Tensor:
+        """Before the Markov head or the selector."""
+        variant = self.config.variant
+        logits: Tensor = self.lm_head(hidden)
+        if variant.logit_scale != 1:
+            logits = logits.float() * variant.logit_scale
+        return variant.logit_cap * torch.tanh(logits.float() / variant.logit_cap) if variant.logit_cap else logits
 
     def confidence(self, hidden: Tensor, previous_tokens: Tensor) -> Tensor:
         """The chance, in float32, that a draft is accepted if those before it were; 1 without a confidence head."""

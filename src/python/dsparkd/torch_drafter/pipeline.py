@@ -19,6 +19,7 @@ from torch import Tensor
 
 from dsparkd.spec import Geometry
 from dsparkd.torch_drafter.cache import PAGE_POSITIONS, SPARE_PAGE, PagedCache
+from dsparkd.torch_drafter.config import Mask
 from dsparkd.torch_drafter.model import KeysValues, Model
 from dsparkd.torch_drafter.runner import Runner, Stage, doubling_sizes
 
@@ -79,7 +80,7 @@ class Pipeline:
         self._last_position = zeros((), dtype=torch.int64)
         self._hidden = zeros((slots, drafts, config.hidden_size), dtype=self._dtype)
         self._markov_state = zeros((slots, config.markov_rank), dtype=self._dtype)
-        self._logits = zeros((drafts, slots, config.vocab_size), dtype=torch.float32)
+        self._logits = zeros((drafts, slots, config.logit_count), dtype=torch.float32)
         self._tokens = zeros((slots, 1 + drafts), dtype=torch.int64)  # The anchor, then the drafts.
         self._confidences = zeros((slots, drafts), dtype=torch.float32)
         self._margins = zeros((slots, drafts), dtype=torch.float32)
@@ -146,7 +147,7 @@ class Pipeline:
         self._picks[index].run(self._request_count)
 
     def logits(self, index: int) -> NDArray[np.float32]:
-        """What `pick(index)` chose from, Markov bias included."""
+        """What `pick(index)` chose from, with the heads' terms: a logit for each draft token."""
         return self._logits[index, : self._request_count].cpu().numpy()
 
     def replace_pick(self, index: int, request: int, token: int) -> None:
@@ -176,20 +177,33 @@ class Pipeline:
 
     def _block_stage(self, pages: int, size: int) -> None:
         _, begins, anchor_tokens, anchor_positions = self._requests[:size].unbind(dim=1)
-        block_size = self._model.config.block_size
+        config, variant = self._model.config, self._model.config.variant
         arange = partial(torch.arange, device=begins.device)
+        rows = arange(config.block_size)
 
         cell_positions = (begins - begins % PAGE_POSITIONS)[:, None] + arange(pages * PAGE_POSITIONS)
         in_range = (begins[:, None] <= cell_positions) & (cell_positions < anchor_positions[:, None])
-        visible = torch.cat([in_range, in_range.new_ones(size, block_size)], dim=1)
-        positions = torch.minimum(anchor_positions[:, None] + arange(block_size), self._last_position)
+
+        def visible_under(mask: Mask) -> Tensor:
+            seen = in_range[:, None].expand(-1, len(rows), -1)
+            if mask.reach is not None:
+                edges = anchor_positions[:, None] - mask.reach + rows * int(variant.window_moves)
+                seen = seen & (edges[:, :, None] <= cell_positions[:, None])
+            own = seen.new_ones(size, len(rows), len(rows))
+            return torch.cat([seen, own.tril() if mask.causal else own], dim=2)
+
+        masks = variant.masks or (Mask(),) * config.num_hidden_layers
+        visible = {mask: visible_under(mask) for mask in dict.fromkeys(masks)}
+        positions = torch.minimum(anchor_positions[:, None] + rows, self._last_position)
         table = self._page_table[: size * pages].view(size, pages)
         context = (KeysValues(*(pool[table].flatten(1, 2) for pool in cached)) for cached in self.cache.layers)
 
         # The whole block runs even for fewer drafts: its rows see each other.
-        hidden = self._model.block(anchor_tokens[:, None], positions[:, None], context, visible[:, None])
-        self._hidden[:size] = hidden[:, 0, : self._geometry.num_spec]
-        self._logits[:, :size] = self._model.lm_head(self._hidden[:size]).transpose(0, 1)
+        hidden = self._model.block(
+            anchor_tokens[:, None], positions[:, None], context, [visible[mask] for mask in masks]
+        )
+        self._hidden[:size] = hidden[:, 0, variant.first_row : variant.first_row + self._geometry.num_spec]
+        self._logits[:, :size] = self._model.base_logits(self._hidden[:size]).transpose(0, 1)
         self._tokens[:size, 0] = anchor_tokens
         self._markov_state.zero_()
 
@@ -198,9 +212,12 @@ class Pipeline:
         if self._model.markov_head is not None:
             bias, self._markov_state[:size] = self._model.markov_head(hidden, previous, self._markov_state[:size])
             logits += bias
-        best, tokens = logits.max(dim=1)  # Unlike topk, it promises the lowest id on a tie.
-        self._tokens[:size, 1 + index] = tokens
-        self._margins[:size, index] = best - logits.scatter(1, tokens[:, None], -torch.inf).amax(dim=1)
+        draft_tokens = self._model.draft_tokens
+        if self._model.candidate_selector is not None:
+            self._model.candidate_selector.rescore(logits, hidden, previous, draft_tokens)
+        best, places = logits.max(dim=1)  # Unlike topk, it promises the lowest id on a tie.
+        self._tokens[:size, 1 + index] = places if draft_tokens is None else draft_tokens[places]
+        self._margins[:size, index] = best - logits.scatter(1, places[:, None], -torch.inf).amax(dim=1)
         self._confidences[:size, index] = self._model.confidence(hidden, previous)
 
 

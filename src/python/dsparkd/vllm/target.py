@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dsparkd import ConfigError, Geometry
-
-# Publishers pad one tokenizer's vocabulary to different sizes. Two tokenizers differ by far more.
-MAX_VOCABULARY_PADDING = 1024
+from dsparkd.spec import MAX_VOCABULARY_PADDING
 
 
 class Target(NamedTuple):

@@ -1,0 +1,185 @@
+#include "drafter/checkpoint/checkpoint.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/setting_error.hpp"
+#include "drafter/checkpoint/identity.hpp"
+#include "drafter/checkpoint/target.hpp"
+
+namespace dspark::checkpoint {
+namespace {
+
+constexpr const char* kMaskEmbeddingFile = "mask_embedding.pt";
+constexpr const char* kTokenOffsets = "d2t";
+
+/// A value is not finite if its exponent is all ones.
+template <typename Bits>
+bool no_full_exponent(Bytes values, Bits exponent) {
+  Bits largest = 0;
+  for (std::size_t at = 0; at < values.size(); at += sizeof(Bits)) {
+    largest = std::max(largest, static_cast<Bits>(load<Bits>(values, at) & exponent));
+  }
+  return largest != exponent;
+}
+
+bool all_finite(Bytes values, std::string_view dtype) {
+  if (dtype == "F32") return no_full_exponent<std::uint32_t>(values, 0x7F80'0000);
+  return no_full_exponent<std::uint16_t>(values, dtype == "F16" ? 0x7C00 : 0x7F80);
+}
+
+std::map<std::string, Located> by_usual_name(const std::map<std::string, Located>& stored) {
+  std::map<std::string, Located> renamed;
+  for (const auto& [name, place] : stored) {
+    if (name == "mask_hidden") place.file->refuse("tensor mask_hidden belongs to an EAGLE drafter");
+    if (const std::string usual = usual_name(name); !usual.empty() && !renamed.emplace(usual, place).second) {
+      place.file->refuse(fmt::format("tensor {} is there under two names", usual));
+    }
+  }
+  return renamed;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(Source source) : source_(std::move(source)), folder_(source_.drafter, source_.download) {
+  const std::string text = folder_.config().text();
+  config_ = folder_.config().blaming([&] { return parse_config(text); });
+}
+
+void Checkpoint::open_weights() {
+  if (!tensors_.empty()) return;
+  if (folder_.has(kMaskEmbeddingFile)) {
+    throw ConfigError(
+        fmt::format("{} has a {}, a trained input in a pickle, which is never loaded; without it the "
+                    "drafts would be wrong, so use another checkpoint",
+                    folder_.name(), kMaskEmbeddingFile));
+  }
+  const std::map<std::string, Located> stored = by_usual_name(folder_.all_tensors());
+  Model& model = config_.model;
+  model.confidence_head = stored.contains(kConfidenceWeight);
+  model.confidence_reads_markov =
+      model.confidence_head && stored.at(kConfidenceWeight).stored.shape != Shape{1, model.hidden};
+  read_draft_tokens(stored);
+
+  std::set<std::string> used = {kTokenOffsets};
+  for (const Needed& needed : needed_tensors(config_)) {
+    used.insert(needed.stored_name);
+    if (stored.contains(needed.stored_name)) {
+      add(needed, stored.at(needed.stored_name));
+    } else if ((needed.name == kEmbedding || needed.name == kOutputTable) && needed.shape[0] == model.vocab_size) {
+      borrowed_.push_back(needed.name);
+    } else {
+      throw ConfigError(fmt::format("{}: missing tensor {}", folder_.name(), needed.stored_name));
+    }
+  }
+  for (const auto& [name, place] : stored) {
+    if (used.contains(name)) continue;
+    place.file->refuse(fmt::format("tensor {} has no place in the model that {} describes", name, kConfigFile));
+  }
+}
+
+void Checkpoint::add(const Needed& needed, const Located& place) {
+  const StoredTensor& stored = place.stored;
+  // Anything narrower is quantised, and means nothing without scales that the drafters do not apply.
+  if (stored.dtype != "BF16" && stored.dtype != "F16" && stored.dtype != "F32") {
+    place.file->refuse(fmt::format("tensor {} is {}; use a checkpoint in bfloat16, float16 or float32",
+                                   needed.stored_name, stored.dtype));
+  }
+  if (stored.shape != needed.shape) {
+    place.file->refuse(fmt::format("tensor {} has shape [{}], but {} calls for [{}]", needed.stored_name,
+                                   fmt::join(stored.shape, ", "), kConfigFile, fmt::join(needed.shape, ", ")));
+  }
+  tensors_[needed.name] = {needed, place};
+}
+
+void Checkpoint::read_draft_tokens(const std::map<std::string, Located>& stored) {
+  const Model& model = config_.model;
+  std::vector<std::int64_t> offsets(model.draft_vocab_size);
+  const auto found = stored.find(kTokenOffsets);
+  if (found != stored.end()) {
+    const auto& [file, tensor] = found->second;
+    if (tensor.dtype != "I64" || tensor.shape != Shape{offsets.size()}) {
+      file->refuse(fmt::format("tensor d2t must be int64, with a value for each of {} draft tokens", offsets.size()));
+    }
+    file->read(tensor.offset, std::as_writable_bytes(std::span(offsets)));
+  } else if (model.draft_vocab_size != model.vocab_size) {
+    throw ConfigError(fmt::format("{}: missing tensor d2t, which a smaller draft_vocab_size needs", folder_.name()));
+  }
+
+  // Sampled drafts list their support in the order of the logits, and the protocol wants it ascending.
+  const auto token_of = [&](std::size_t row) { return row + static_cast<std::size_t>(offsets[row]); };
+  std::vector<std::size_t> rows(offsets.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  std::ranges::sort(rows, {}, token_of);
+  for (const std::size_t row : rows) {
+    const auto token = static_cast<std::int32_t>(token_of(row));
+    if (token_of(row) >= model.vocab_size || (!draft_tokens_.empty() && token == draft_tokens_.back())) {
+      found->second.file->refuse("tensor d2t names a token twice, or one outside the vocabulary");
+    }
+    draft_tokens_.push_back(token);
+  }
+  if (!std::ranges::is_sorted(rows)) draft_token_rows_ = std::move(rows);
+}
+
+std::string Checkpoint::target() const {
+  return source_.target.empty() && is_hub_id(config_.named_target) ? config_.named_target : source_.target;
+}
+
+void Checkpoint::borrow() {
+  open_weights();
+  if (borrowed_.empty() || tensors_.contains(borrowed_.back())) return;
+  if (target().empty()) {
+    throw SettingError({"target"},
+                       fmt::format("{} borrows {} from its target model; give the target's folder or hub id",
+                                   folder_.name(), fmt::join(borrowed_, " and ")));
+  }
+  Target lender(target(), source_.download);
+  for (const Needed& needed : needed_tensors(config_)) {
+    if (!tensors_.contains(needed.name)) add(needed, lender.lend(needed.name, config_));
+  }
+}
+
+Identity Checkpoint::identity() const {
+  std::vector<Extent> extents;
+  for (const auto& [name, file] : folder_.files()) extents.push_back({name, file.get(), 0, file->size()});
+  // The tables themselves, so that it does not matter how the target is cut into shards.
+  for (const std::string& name : borrowed_) {
+    const auto& [file, stored] = tensors_.at(name).place;
+    extents.push_back({"target/" + name, file.get(), stored.offset, stored.bytes});
+  }
+  return digest(extents);
+}
+
+/// For each of the model's rows, the stored one. Empty if they are the same.
+std::vector<std::size_t> Checkpoint::stored_rows(const Needed& needed) const {
+  if (needed.rows == Needed::Rows::draft_tokens) return draft_token_rows_;
+  std::vector<std::size_t> rows;
+  if (needed.rows == Needed::Rows::head_entries && config_.interleaved_heads) {
+    // With the even entries of each head first, the model's pairs are the ones that the checkpoint means.
+    const std::size_t head_dim = config_.model.head_dim;
+    for (std::size_t row = 0; row < needed.shape.front(); ++row) {
+      const std::size_t entry = row % head_dim;
+      rows.push_back(row - entry + 2 * entry % head_dim + 2 * entry / head_dim);
+    }
+  }
+  return rows;
+}
+
+void Checkpoint::read(const std::string& name, MutableBytes to) const {
+  const auto& [needed, place] = tensors_.at(name);
+  const auto& [file, stored] = place;
+  if (to.size() != stored.bytes) throw UsageError(fmt::format("tensor {} takes {} bytes", name, stored.bytes));
+  const std::vector<std::size_t> rows = stored_rows(needed);
+  const std::size_t row_bytes = to.size() / needed.shape.front();
+  if (rows.empty()) file->read(stored.offset, to);
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    file->read(stored.offset + rows[row] * row_bytes, to.subspan(row * row_bytes, row_bytes));
+  }
+  if (!all_finite(to, stored.dtype)) file->refuse(fmt::format("tensor {} holds NaN or infinity", needed.stored_name));
+}
+
+}  // namespace dspark::checkpoint

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+
+#include "drafter/checkpoint/keys.hpp"
+
+namespace dspark::checkpoint {
+
+/// What a publisher's files mean where their keys are silent.
+struct Packaging {
+  std::string_view name;
+  bool first_row_predicts = true;
+  /// 0 if the key is required.
+  std::size_t block_size = 0;
+  /// Without a list of taps, they are spread over the target's depth.
+  bool spreads_taps = false;
+  bool window_moves = true;
+  bool sliding_is_causal = true;
+  bool has_selector = false;
+  bool has_gemma_layers = false;
+  /// Whether it was trained on the target's tables as the target applies them, and not as they are stored.
+  bool scales_gemma_embedding = false;
+  bool scales_mup_logits = true;
+};
+
+/// Throws ConfigError, saying what it is, for any other network.
+Packaging recognise(const Json& root, const Keys& keys);
+
+}  // namespace dspark::checkpoint

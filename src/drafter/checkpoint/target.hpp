@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "drafter/checkpoint/config.hpp"
+#include "drafter/checkpoint/folder.hpp"
+
+namespace dspark::checkpoint {
+
+/// The model that a drafter was trained for, as the lender of its embedding and output tables.
+class Target {
+ public:
+  /// Throws ConfigError, here and below.
+  Target(const std::string& source, Download download);
+
+  /// `table` is `kEmbedding` or `kOutputTable`. Also gives the model any factor that goes with the table.
+  Located lend(const std::string& table, Config& drafter);
+
+ private:
+  /// At the top of the config, or else in its text model's part.
+  [[nodiscard]] const Json& setting(const char* key) const;
+  std::string find(const std::string& table);
+
+  Folder folder_;
+  Json config_;
+};
+
+}  // namespace dspark::checkpoint

@@ -1,0 +1,106 @@
+// The reader of checkpoints, for the PyTorch drafter.
+#include "drafter/checkpoint/checkpoint.hpp"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/setting_error.hpp"
+#include "drafter/checkpoint/spec.hpp"
+#include "python/binding/binding.hpp"
+
+namespace dspark::python {
+namespace {
+
+using checkpoint::Checkpoint;
+
+/// The shortest decimal that gives this float, which is what a config that is saved again should hold.
+double as_written(float value) { return nlohmann::json::parse(fmt::format("{}", value)).get<double>(); }
+
+/// With the names of the fields of `torch_drafter.config.Config`.
+std::string model_json(const checkpoint::Model& model) {
+  nlohmann::json masks = nlohmann::json::array();
+  for (const auto& [reach, causal] : model.layers) {
+    masks.push_back({reach == checkpoint::kMaxSize ? nlohmann::json() : nlohmann::json(reach), causal});
+  }
+  const std::array markov_names = {"vanilla", "vanilla", "gated", "rnn"};
+  const bool usual_scores = model.score_scale == 1 / std::sqrt(static_cast<float>(model.head_dim));
+  return nlohmann::json{
+      {"hidden_size", model.hidden},
+      {"intermediate_size", model.intermediate},
+      {"num_hidden_layers", model.layers.size()},
+      {"num_attention_heads", model.query_heads},
+      {"num_key_value_heads", model.key_heads},
+      {"head_dim", model.head_dim},
+      {"vocab_size", model.vocab_size},
+      {"rms_norm_eps", as_written(model.norm_epsilon)},
+      {"rope_theta", as_written(model.rope_theta)},
+      {"target_layer_ids", model.taps},
+      {"block_size", model.block_size},
+      {"mask_token_id", model.mask_token},
+      {"attention_bias", model.attention_bias},
+      {"markov_rank", model.markov_rank},
+      {"markov_head_type", markov_names.at(static_cast<std::size_t>(model.markov))},
+      {"enable_confidence_head", model.confidence_head},
+      {"confidence_head_with_markov", model.confidence_reads_markov},
+      {"variant",
+       {
+           {"draft_vocab_size", model.draft_vocab_size == model.vocab_size ? 0 : model.draft_vocab_size},
+           {"first_row", model.first_row},
+           {"masks", masks},
+           {"window_moves", model.window_moves},
+           {"score_scale", usual_scores ? nlohmann::json() : nlohmann::json(model.score_scale)},
+           {"value_norm", model.value_norm},
+           {"rope_scales", model.rope_scales},
+           {"rope_amplitude", model.rope_amplitude},
+           {"gelu", model.activation == checkpoint::Activation::gelu},
+           {"output_norms", model.output_norms},
+           {"conv_length", model.conv_length},
+           {"conv_group", model.conv_group},
+           {"embedding_scale", model.embedding_scale},
+           {"logit_scale", model.logit_scale},
+           {"logit_cap", model.logit_cap},
+           {"selector_rank", model.selector_rank},
+           {"selector_candidates", model.selector_candidates},
+       }},
+  }
+      .dump();
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  module.def("parse_config", [](std::string_view text) { return model_json(checkpoint::parse_config(text).model); });
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("__init__",
+           [](Checkpoint* self, const std::filesystem::path& drafter, const std::filesystem::path& target,
+              nb::callable download) {
+             new (self) Checkpoint({drafter, target, [download = std::move(download)](const checkpoint::HubFile& file) {
+                                      return nb::cast<std::optional<std::filesystem::path>>(
+                                          download(file.repository, file.commit, file.name, file.required));
+                                    }});
+           })
+      .def("borrow",
+           [](Checkpoint& self) {
+             try {
+               self.borrow();
+             } catch (const SettingError& error) {
+               throw ConfigError(fmt::format("{} (see --target, or target= in Python)", error.what()));
+             }
+           })
+      .def("model_json", [](const Checkpoint& self) { return model_json(self.model()); })
+      .def("spec_json",
+           [](const Checkpoint& self, nb::handle given) {
+             const PartialSpec partial = protocol::partial_spec_from_json(json_of(given));
+             return protocol::spec_to_json(checkpoint::spec_for(self.model(), partial)).dump();
+           })
+      .def("identity", [](const Checkpoint& self) { return to_hex(without_gil([&] { return self.identity(); })); })
+      .def("draft_tokens", &Checkpoint::draft_tokens)
+      .def("dtype", [](const Checkpoint& self, const std::string& name) { return self.stored(name).dtype; })
+      .def("read", [](const Checkpoint& self, const std::string& name, const Array<std::uint8_t>& to) {
+        const GilReleased released;
+        self.read(name, std::as_writable_bytes(span_of(to)));
+      });
+}
+
+}  // namespace dspark::python

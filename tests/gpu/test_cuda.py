@@ -1,0 +1,105 @@
+"""The CUDA path of the installed package. `scripts/test gpu` runs this; nothing else does."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import model_cases, wire
+
+import dsparkd
+from dsparkd.torch_drafter.checkpoint import save
+from dsparkd.torch_drafter.config import Config
+from dsparkd.torch_drafter.model import Model
+
+DEVICE = os.environ.get("DSPARK_DEVICE", "cuda")
+PATIENCE_MS = 600_000
+
+
+@contextmanager
+def worker(*flags):
+    command = [sys.executable, "-m", "dsparkd", "serve", "--listen=127.0.0.1:0", "--spin-ms=2", *flags]
+    with subprocess.Popen([*command, f"--step-timeout-ms={PATIENCE_MS}"], stdout=subprocess.PIPE) as process:
+        try:
+            ready = json.loads(process.stdout.readline())
+            assert ready["ready"], ready
+            yield f"tcp://127.0.0.1:{ready['port']}"
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def client_of(endpoint):
+    with dsparkd.Client(endpoint, deadline_ms=PATIENCE_MS, bulk_deadline_ms=PATIENCE_MS) as client:
+        client.wait_ready()
+        yield client
+
+
+@contextmanager
+def session_with(fixture, window, dtype):
+    flags = (f"--drafter=torch:{fixture.folder}", f"--device={DEVICE}", f"--dtype={dtype}", f"--window={window}")
+    with (
+        worker(*flags, *fixture.target_flags) as endpoint,
+        wire.Session(wire.connect(endpoint), fixture.geometry(window)) as session,
+    ):
+        assert wire.frame_status(session.hello()) == wire.OK and session.stats()["device"].startswith(DEVICE)
+        yield session
+
+
+@pytest.mark.parametrize(("name", "window"), model_cases.SETUPS)
+def test_a_fixture_in_float32(name, window):
+    fixture = model_cases.Fixture(name)
+    with session_with(fixture, window, "float32") as session:
+        for check in model_cases.CHECKS:
+            check(session, fixture)
+
+
+def test_a_fixture_in_bfloat16():
+    fixture = model_cases.Fixture("vanilla")
+    with session_with(fixture, 40, "bfloat16") as session:
+        model_cases.check_batched(session, fixture, model_cases.BFLOAT16)
+
+
+def draft(client, rows, first_pos):
+    """One round, in which each request brings an equal share of the rows."""
+    slots = np.arange(client.spec.geometry.max_slots)
+    count = len(rows) // len(slots)
+    if first_pos == 0:
+        for slot in slots.tolist():
+            client.admit(slot)
+    client.append_batch(rows, slots, np.full_like(slots, first_pos), np.full_like(slots, count), slots * count)
+    drafts = client.draft_batch(slots, slots)
+    assert drafts.drafted.all()
+    return drafts.ids.copy()
+
+
+def test_the_batch_path_sends_the_bytes_of_a_tensor_on_the_device():
+    rows = torch.randn(256 * 4, 3 * 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with worker("--hidden=64", "--max-slots=256", "--max-rows=1024") as endpoint, client_of(endpoint) as client:
+        from_device, from_host = (draft(client, each, 0) for each in (rows.to(DEVICE), rows.view(torch.uint8).numpy()))
+    assert np.array_equal(from_device, from_host) and len(np.unique(from_host, axis=0)) == 256
+
+
+def test_print_the_time_of_a_step_at_the_shape_of_the_4b_drafter(tmp_path):
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "vocab_size": 151936, "markov_rank": 256}
+    layers = {"num_hidden_layers": 5, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        save(Model(replace(Config.from_json(model_cases.Fixture("vanilla").config), **sizes, **layers)), tmp_path)
+    torch.cuda.empty_cache()
+    flags = (f"--drafter=torch:{tmp_path}", f"--device={DEVICE}", "--max-slots=1")
+    with worker(*flags) as endpoint, client_of(endpoint) as client:
+        rows, times_ms = torch.randn(128, 5 * 2560, device=DEVICE).bfloat16(), []
+        draft(client, rows, 0)
+        for first_pos in range(128, 256, 4):
+            start = time.perf_counter()
+            draft(client, rows[:4], first_pos)
+            times_ms.append(1000 * (time.perf_counter() - start))
+    print(f"\none request, 4 new rows, 7 drafts, on {DEVICE}: a median of {statistics.median(times_ms):.2f} ms")
