@@ -65,6 +65,7 @@ def test_killing_or_freezing_the_child_under_hammer_gives_no_wrong_draft():
             assert signal_under_hammer(worker, number)["drafts_hashed"] > 0
 
 
+@pytest.mark.release_only
 def test_the_packages_command_gives_the_child_its_own_interpreter():
     command = [sys.executable, "-m", "dsparkd", "serve", "--listen=127.0.0.1:0", f"--drafter={FACTORY}raising"]
     environment = {"PYTHONPATH": os.environ["PYTHONPATH"], "PATH": "/nowhere"}

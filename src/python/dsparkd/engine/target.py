@@ -36,8 +36,6 @@ class Target:
             raise ValueError(f"{type(model).__name__} is not a causal language model whose forward takes a `cache`")
         self._cache = DynamicCache(config=model.config)
         self._arguments: dict[str, Any] = {cache_argument: self._cache, "use_cache": True}
-        if max_drafts and not self._cache.is_croppable:
-            raise ValueError(f"the cache of {type(model).__name__} cannot be rolled back, so it cannot verify drafts")
 
     def prefill(self, prompt: Sequence[int], tapped_rows: int) -> Tensor:
         """The logits after the prompt's last token, as [1, vocabulary]. Every layer runs on its last `tapped_rows`."""
@@ -47,8 +45,15 @@ class Target:
             if (head := self._model.get_output_embeddings()) is not None:  # type: ignore[no-untyped-call]
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:], *inputs[1:])))
             logits = self.extend(prompt, **options)[-1:]
+        # Older releases of transformers know this only once the cache has been used, and keep no recurrent states.
+        if self._max_drafts and not self._cache.is_croppable:
+            raise ValueError(
+                f"the cache of {type(self._model).__name__} cannot be rolled back, so it cannot verify drafts; "
+                "a newer transformers may be able to"
+            )
         # Sliding and recurrent layers now keep what a rollback needs. Any earlier, they would keep the whole prompt.
-        self._cache.activate_past_recording(recurrent_states_to_keep=self._max_drafts)  # type: ignore[no-untyped-call]
+        record: Any = self._cache.activate_past_recording
+        record(**{"recurrent_states_to_keep": self._max_drafts} if inspect.signature(record).parameters else {})
         return logits
 
     def extend(self, tokens: Sequence[int], **options: int) -> Tensor:
