@@ -23,7 +23,7 @@ install(FILES ${PROJECT_BINARY_DIR}/dsparkdConfigVersion.cmake DESTINATION ${pac
 install(FILES LICENSE TYPE DOC)
 install(DIRECTORY docs/ TYPE DOC)
 install(FILES deploy/dsparkd.service DESTINATION lib/systemd/system)
-install(FILES deploy/dsparkd.conf deploy/alerts.yml DESTINATION ${CMAKE_INSTALL_DATADIR}/dsparkd)
+install(FILES deploy/dsparkd.conf deploy/alerts.yml deploy/dashboard.json DESTINATION ${CMAKE_INSTALL_DATADIR}/dsparkd)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The dsparkd developers")

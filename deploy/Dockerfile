@@ -1,5 +1,5 @@
 # From the top of the repository: docker build --file deploy/Dockerfile --tag dsparkd .
-# The image has no Python. For a torch: or python: drafter, install the .deb in an image that has PyTorch.
+# The image has no Python. For a torch: or python: drafter, see Dockerfile.gpu.
 FROM debian:12-slim AS build
 WORKDIR /src
 COPY scripts/install scripts/

@@ -27,6 +27,7 @@ tests:
       - {series: 'dsparkd_accepted_drafts_total{instance="rejected"}', values: 0+10x40}
       - {series: 'dsparkd_verified_rounds_total{instance="rejected"}', values: 0+1000x40}
       - {series: 'dsparkd_engine_connected{instance="tcp", transport="o1tcp"}', values: 1x40}
+      - {series: 'dsparkd_takeovers_total{instance="fought over"}', values: 0+60x40}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 35m
@@ -34,6 +35,7 @@ tests:
           - {labels: '{alertname="DsparkdDown", instance="down"}', value: 1}
           - {labels: '{alertname="DsparkdNotReady", instance="unready"}', value: 1}
           - {labels: '{alertname="DsparkdRefusedItsEngine", instance="refusing"}', value: 1}
+          - {labels: '{alertname="DsparkdEnginesFight", instance="fought over"}', value: 1}
           - {labels: '{alertname="DsparkdFailingSteps", instance="failing"}', value: 1}
           - {labels: '{alertname="DsparkdNearTheDeadline", instance="slow"}', value: 1}
           - {labels: '{alertname="DsparkdDraftsAreRejected", instance="rejected"}', value: 1}

@@ -22,7 +22,13 @@ groups:
           and sum without (transport) (dsparkd_engine_connected) == 0
         labels: {severity: critical}
         annotations:
-          summary: A HELLO was refused, and that engine does not try again. The worker's log names the field.
+          summary: A HELLO was refused, and no engine is connected. The worker's log names the field.
+
+      - alert: DsparkdEnginesFight
+        expr: increase(dsparkd_takeovers_total[5m]) > 5
+        labels: {severity: critical}
+        annotations:
+          summary: Engines take the session from each other, so few rounds are drafted. Raise --max-engines.
 
       - alert: DsparkdFailingSteps
         expr: >-

@@ -5,7 +5,7 @@ kind: Deployment
 metadata:
   name: dsparkd
 spec:
-  # A worker serves one engine, and two cannot share the port or the device.
+  # Two cannot share the port or the device. pool.yaml has several workers, over TCP.
   replicas: 1
   strategy:
     type: Recreate

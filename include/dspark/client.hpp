@@ -15,6 +15,7 @@ namespace dspark {
 
 struct ClientOptions {
   /// tcp://, o1tcp://, o1rdma:// or rdma:// and HOST:PORT. A bare HOST:PORT takes the best that works.
+  /// Several, with commas between them, are a pool. So is a name with several addresses of one family.
   std::string endpoint = "127.0.0.1:18620";
   /// The geometry, identities and position limit that the worker must accept.
   Spec spec;
@@ -30,8 +31,13 @@ struct ClientOptions {
   /// How long `draft` and `wait` poll before they sleep.
   std::chrono::microseconds spin{1'000};
   /// If set, the client asks the worker for its spec, and `spec` above is not read. The fields given here must still
-  /// suit the worker: the limits may be lower, and the rest must be equal.
+  /// suit the worker: the limits may be lower, and the rest must be equal. Without an identity here, the client follows
+  /// a change of the worker's weights.
   std::optional<PartialSpec> ask_for_spec;
+  /// The worker's shared secret. Empty for none.
+  std::string key_file = {};
+  /// Treats even a single address as a pool: the client takes no other engine's session, and leaves when told to.
+  bool pool = false;
 };
 
 /// One request's part of a round. The anchor's position is the end of the rows appended.
@@ -61,7 +67,7 @@ enum class Outcome {
   bad_reply,
   /// The slot was released while the round was in flight.
   released,
-  /// The worker can never serve this client. `Client::status` says why.
+  /// No worker suits this client, and `Client::status` says why. It asks again every 10 s.
   disabled,
 };
 

@@ -61,9 +61,15 @@ struct Batch {
   std::uint64_t step_id = 0;
   bool want_margins = false;
   std::span<const Entry> entries;
-  /// The request's rows where they arrived in the arena, with no promise of alignment. Valid until `step` returns.
+  /// They lie in the arena, with no promise of alignment. Valid until `step` returns.
   std::span<const std::byte> rows;
   Results results;
+  /// One for each entry if the batch holds the steps of several engines, or else empty.
+  std::span<const std::uint64_t> step_ids = {};
+
+  [[nodiscard]] std::uint64_t step_id_of(std::size_t entry) const {
+    return step_ids.empty() ? step_id : step_ids[entry];
+  }
 };
 
 enum class Mode : std::uint32_t { greedy = 1, sampled = 2 };
@@ -80,7 +86,7 @@ class DSPARK_EXPORT Drafter {
 
   /// Called once before listening: the time to register the memory and to warm up.
   virtual void prepare(const Arena& /*arena*/) {}
-  /// Called after each accepted HELLO.
+  /// Called after each accepted HELLO, and before a step of an engine whose settings differ from the last one's.
   virtual void begin_session(std::uint32_t /*max_model_len*/, Mode /*mode*/) {}
   /// The slot is free or starts again, so its memory can go.
   virtual void reset(std::uint32_t /*slot*/) {}
@@ -97,6 +103,8 @@ class DSPARK_EXPORT Drafter {
   [[nodiscard]] virtual std::uint64_t incarnation() { return 1; }
   /// Whether a session may have a smaller window than the spec. Its ranges are then shorter, and nothing else changes.
   [[nodiscard]] virtual bool accepts_smaller_window() const { return false; }
+  /// Whether it seeds its draws with `Batch::step_id_of`. If not, sampled steps of different engines are never merged.
+  [[nodiscard]] virtual bool reads_step_ids() const { return false; }
 };
 
 /// Drafts from a digest of the whole window, so that one wrong byte changes the tokens. For tests.

@@ -15,7 +15,8 @@ enum class RdmaUse { automatic, require, off };
 struct NetworkOptions {
   /// HOST:PORT. Port 0 picks a free one.
   std::vector<std::string> listen = {"127.0.0.1:18620"};
-  /// The networks that may connect, in CIDR notation. Empty lets all in, and rules out a wildcard address.
+  /// The networks that may connect, in CIDR notation. Empty lets all in, and without a key rules out a wildcard
+  /// address.
   std::vector<std::string> allow;
   TcpIo tcp_io = TcpIo::automatic;
   RdmaUse rdma = RdmaUse::automatic;
@@ -25,6 +26,8 @@ struct NetworkOptions {
   std::uint32_t max_connections = 4;
   /// How long the data thread keeps polling after a request before it sleeps.
   std::chrono::milliseconds spin{500};
+  /// A shared secret, without which no peer is served. Empty for none.
+  std::string key_file = {};
 };
 
 }  // namespace dspark

@@ -32,6 +32,11 @@ struct ServerOptions {
   std::chrono::milliseconds step_timeout{10'000};
   /// For a drafter that can restart: asked for /readyz, on the thread of the HTTP request.
   std::function<bool()> drafter_ready;
+  /// With 1, a HELLO takes the session from whoever has it. With up to 64, each engine reserves some of the slots.
+  /// Left at its default, `network.max_connections` grows by one for each further engine.
+  std::uint32_t max_engines = 1;
+  /// The networks that may reach `metrics`, in CIDR notation. Empty lets all in.
+  std::vector<std::string> metrics_allow = {};
 };
 
 /// A dspark-v1 worker. It serves on threads of its own from construction to destruction, installs no signal handler
@@ -54,8 +59,11 @@ class DSPARK_EXPORT Server {
 
   /// What STATS gives, except that the drafter's own figures are from the call before.
   [[nodiscard]] std::string stats() const;
-  /// Whether the connection that holds the session is open.
+  /// Whether a connection that holds a session is open.
   [[nodiscard]] bool engine_connected() const;
+
+  /// For good: /readyz fails, and the clients of a pool are told to move. Returns once they have, or at the timeout.
+  void drain(std::chrono::milliseconds timeout);
 
   /// Replaces the faults in force, from the next request on.
   void inject(Faults faults);

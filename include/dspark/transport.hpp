@@ -34,7 +34,7 @@ struct Request {
 };
 
 /// `arena_bytes` and `open` are called while the server starts, `wake` from any thread, and the rest by the data
-/// thread, which answers or closes each request before it receives the next.
+/// thread, which answers or closes each request before it calls `receive` again.
 class DSPARK_EXPORT Transport {
  public:
   Transport() = default;
@@ -60,6 +60,14 @@ class DSPARK_EXPORT Transport {
   virtual void shut_down() {}
   /// A HELLO on this connection has been accepted. Called before `protect`.
   virtual void on_hello(ConnectionId /*connection*/) {}
+  /// The connection no longer holds a session.
+  virtual void unprotect(ConnectionId /*connection*/) {}
+
+  // A transport that overrides both lets the steps of several engines share a batch.
+  /// A request of another connection, if one is waiting, while earlier ones are still unanswered.
+  virtual std::optional<Request> poll() { return {}; }
+  /// As `send`, for the unanswered request of this connection.
+  virtual void answer(ConnectionId /*connection*/, std::size_t bytes) { send(bytes); }
 };
 
 }  // namespace dspark

@@ -27,7 +27,7 @@ class Doctor final : public Command {
   void declare(Flags& flags) override {
     flags.text("address", "ADDRESS", address_, "Where the worker is to serve RDMA");
     declare_spec(flags, spec_);
-    flags.number("--max-connections", max_connections_, "As for serve", 2, 64);
+    flags.number("--max-connections", max_connections_, "As for serve", 2, 128);
     flags.toggle("--json", json_, "Print one JSON array");
   }
 

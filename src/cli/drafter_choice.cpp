@@ -35,6 +35,9 @@ DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const
     throw ConfigError(fmt::format("'{}' is not a drafter; --drafter is {}", printable(choice_), kForms));
   }
   refuse_flags_of_other_kinds(kind);
+  if (supervision.reload_beside && !is_child) {
+    throw ConfigError(fmt::format("--reload is for --drafter torch, python or exec, not {}; leave it out", kind));
+  }
   if (kind == "dspark") {
     const checkpoint::Source files = {std::string(source), target_, download_with(python_interpreter(python_))};
     return {make_native_drafter({files, spec_, threads_, weights_, instruction_set_})};

@@ -42,6 +42,7 @@ class Hammer final : public ToolCommand {
                  const std::chrono::duration<double> seconds(number_between(value, 0.0, 1e8));
                  options_.duration = std::chrono::ceil<Duration>(seconds);
                }});
+    flags.number("--engines", options_.engines, "How many to run side by side, each with a session", 1, 64);
     flags.number("--seed", options_.seed, "The same seed gives the same traffic");
     flags.add({"--skip", "KIND,...", fmt::format("Leave out some of {}", fmt::join(tools::kTrafficNames, ", ")),
                [this](const std::string& value) {

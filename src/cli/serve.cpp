@@ -67,10 +67,16 @@ class Serve final : public Command {
     declare_network(flags);
     drafter_.declare(flags);
     flags.text("--name", "TEXT", options_.name, "What clients see in HELLO and STATS");
+    flags.number("--max-engines", options_.max_engines, "How many engines share the slots", 1, worker::kMaxEngines);
+    flags.choice("--reload", reload_beside_, {{"replace", false}, {"beside", true}},
+                 "On SIGHUP, beside loads the new child while the old one serves");
+    flags.duration<std::chrono::seconds>("--drain-s", drain_timeout_,
+                                         "How long SIGTERM waits for a pool's clients to move");
     flags.number("--cpu", options_.cpu, "Pin the data thread to this core");
     flags.duration<milliseconds>("--step-timeout-ms", options_.step_timeout, "When a drafter counts as hung", 1);
     flags.text("--status-file", "PATH", options_.status_file, "Write STATS here every 5 s");
     flags.text("--metrics", "HOST:PORT", options_.metrics, "Serve /metrics, /healthz and /readyz");
+    flags.list("--metrics-allow", "CIDR", options_.metrics_allow, "Who may reach that port; repeatable [all]");
     flags.add({"--inject", "FAULT", fmt::format("For testing clients; repeatable: {}", kFaultForms),
                [this](const std::string& value) {
                  for (const std::string& fault : split_list(value)) add_fault(fault, options_.faults);
@@ -91,12 +97,13 @@ class Serve final : public Command {
     if (no_rdma_) options_.network.rdma = RdmaUse::off;
     // Before the model, which may take minutes to load.
     transport::check_options(options_.network);
+    std::ignore = transport::AllowList(options_.metrics_allow);
     worker::check_options(options_.name, options_.cpu);
     options_.on_drafter_dead = server::exit_for_failed_drafter;
-    const auto [drafter, supervisor] =
-        drafter_.load({.step_timeout = options_.step_timeout, .spin = options_.network.spin});
+    const auto [drafter, supervisor] = drafter_.load(
+        {.step_timeout = options_.step_timeout, .spin = options_.network.spin, .reload_beside = reload_beside_});
     const nlohmann::ordered_json spec = protocol::spec_to_json(drafter->spec());
-    const Server server(options_, *drafter);
+    Server server(options_, *drafter);
 
     const Fd signals = queue_signals();
     nlohmann::ordered_json ready = {{"ready", true}, {"port", server.port()}, {"endpoints", server.endpoints()}};
@@ -106,6 +113,7 @@ class Serve final : public Command {
     notify_systemd("READY=1");
     serve_until_stopped(signals, server, supervisor);
     notify_systemd("STOPPING=1");
+    server.drain(std::chrono::ceil<milliseconds>(drain_timeout_));
     return kExitOk;
   }
 
@@ -117,7 +125,8 @@ class Serve final : public Command {
   void declare_network(Flags& flags) {
     NetworkOptions& network = options_.network;
     flags.list("--listen,--ofl,--tcp-stub", "HOST:PORT", network.listen, "Repeatable; port 0 picks one");
-    flags.list("--allow", "CIDR", network.allow, "Who may connect; repeatable. A wildcard address needs it");
+    flags.list("--allow", "CIDR", network.allow, "Who may connect; repeatable. A wildcard address needs it, or a key");
+    flags.text("--key-file", "PATH", network.key_file, "A shared secret; peers without it are not served");
     flags.choice("--rdma", network.rdma,
                  {{"auto", RdmaUse::automatic}, {"require", RdmaUse::require}, {"off", RdmaUse::off}},
                  "auto serves TCP alone where there is no device");
@@ -127,13 +136,16 @@ class Serve final : public Command {
     flags.choice("--tcp-io", network.tcp_io,
                  {{"auto", TcpIo::automatic}, {"uring", TcpIo::uring}, {"sockets", TcpIo::sockets}},
                  "auto takes sockets, which measure faster");
-    flags.number("--max-connections", network.max_connections, "Admitted at once, 2 to 64");
+    flags.number("--max-connections", network.max_connections,
+                 "Admitted at once, 2 to 128; the default grows with --max-engines");
     flags.duration<milliseconds>("--spin-ms", network.spin, "How long to poll after a request before sleeping");
   }
 
   ServerOptions options_;
   DrafterChoice drafter_;
   bool no_rdma_ = false;
+  bool reload_beside_ = false;
+  Duration drain_timeout_ = 5s;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@ namespace dspark::cli {
 void ToolCommand::declare(Flags& flags) {
   flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://]HOST:PORT").required = true;
   declare_own(flags);
+  flags.text("--key-file", "PATH", target_.key_file, "The worker's shared secret");
   flags.toggle("--sampled", sampled_, "Use a sampled session");
   flags.duration<std::chrono::milliseconds>("--timeout-ms", target_.timeout, "How long to wait for the worker", 1);
   flags.toggle("--json", json_, "Print one JSON object");

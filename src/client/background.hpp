@@ -14,11 +14,12 @@ class Background {
 
   /// Takes back a session whose link has been killed, and gets a new link. `why` is a literal.
   virtual void reconnect(Session session, std::string_view why) = 0;
-  /// As `reconnect`, but for good: the worker has answered with a fatal status, or (OK) the client is closing.
-  virtual void give_up(Session session, FrameStatus status) = 0;
+  /// Takes it back for good, since the client is closing.
+  virtual void close(Session session) = 0;
   /// Has a link if one is ready.
   virtual Session take_session() = 0;
-  [[nodiscard]] virtual bool gave_up() const = 0;
+  /// No worker suits the client for now.
+  [[nodiscard]] virtual bool is_disabled() const = 0;
 
   /// Sends the call that has been begun on the link.
   virtual void send(transport::Link& link, Time deadline) = 0;

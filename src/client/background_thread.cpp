@@ -5,10 +5,8 @@
 namespace dspark::client {
 
 BackgroundThread::BackgroundThread(const ClientOptions& options, Bytes resident_rows)
-    : dialer_(options.endpoint, link_shape(options.spec.geometry, resident_rows)),
-      connector_(
-          options, [this, timeout = options.connect_timeout] { return dialer_.dial(timeout, cancel_.fd()); },
-          std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
+    : network_(options.endpoint, options.key_file, link_shape(options.spec.geometry, resident_rows), cancel_.fd()),
+      connector_(options, network_, std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
       thread_(start_thread("dspark-client", [this](const std::stop_token& stop) { run(stop); })) {
   ::sched_getaffinity(0, sizeof allowed_cpus_, &allowed_cpus_);
 }
@@ -22,21 +20,19 @@ BackgroundThread::~BackgroundThread() {
 void BackgroundThread::reconnect(Session session, std::string_view why) {
   {
     const std::lock_guard lock(mutex_);
+    const bool refused = session.refused_with != FrameStatus::ok;
+    disabled_ = refused && !session.pooled;
+    // Assigned in place, since a round that fails must not allocate.
+    detail_ = why;
+    if (refused) detail_.append(" with ").append(to_string(session.refused_with));
     lost_ = std::move(session);
     lost_because_ = why;
-    if (!gave_up_) detail_ = why;
   }
   wake_.signal();
 }
 
-void BackgroundThread::give_up(Session session, FrameStatus status) {
-  std::string detail = fmt::format("a STEP was refused with {}", to_string(status));
-  if (is_fatal(status)) log::error("drafting is off for good: {}", detail);
-  {
-    const std::lock_guard lock(mutex_);
-    detail_ = std::move(detail);
-    gave_up_ = true;
-  }
+void BackgroundThread::close(Session session) {
+  closing_ = true;
   reconnect(std::move(session), {});
 }
 
@@ -73,7 +69,7 @@ bool BackgroundThread::withdraw_send() {
 
 void BackgroundThread::wait_for_session(Time deadline) {
   std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline, [this] { return is_ready_ || gave_up_; });
+  changed_.wait_until(lock, deadline, [this] { return is_ready_ || disabled_; });
 }
 
 std::string BackgroundThread::detail() {
@@ -93,30 +89,30 @@ void BackgroundThread::run(const std::stop_token& stop) {
     std::optional<Session> lost = std::exchange(lost_, std::nullopt);
     const std::string_view why = lost_because_;
     lock.unlock();
-    if (lost && !gave_up_) connect(std::move(*lost), why);
+    if (lost && !closing_) connect(std::move(*lost), why);
   } while (!stop.stop_requested() && wake_.wait_until(kNever));
 }
 
 void BackgroundThread::connect(Session lost, std::string_view why) {
   if (!why.empty()) log_("reconnecting: {}", why);
-  connector_.take_over(std::move(lost));
+  connector_.take_over(std::move(lost), Clock::now());
   for (bool first = true; !cancel_.wait_until(last_attempt_at_ + connector_.pause()); first = false) {
     last_attempt_at_ = Clock::now();
-    Connector::Attempt attempt = connector_.attempt(cancel_.fd());
+    Connector::Attempt attempt = connector_.attempt(last_attempt_at_, cancel_.fd());
     if (is_readable(cancel_.fd())) return;
     const bool connected = attempt.session.link != nullptr;
     if (connected) log_("connected to {}", attempt.detail);
-    if (attempt.fatal) log::error("drafting is off for good: {}", attempt.detail);
+    if (attempt.fatal && (first || !disabled_)) log::error("drafting is off until a worker suits: {}", attempt.detail);
     if (first && !connected && !attempt.fatal) log_("cannot connect, and will keep trying: {}", attempt.detail);
     {
       const std::lock_guard lock(mutex_);
       detail_ = std::move(attempt.detail);
       ready_ = std::move(attempt.session);
       is_ready_ = connected;
-      gave_up_ = attempt.fatal;
+      disabled_ = attempt.fatal;
     }
     changed_.notify_all();
-    if (connected || attempt.fatal) return;
+    if (connected) return;
   }
 }
 

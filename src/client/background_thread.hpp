@@ -21,15 +21,15 @@ class BackgroundThread final : public Background {
   BackgroundThread& operator=(const BackgroundThread&) = delete;
 
   void reconnect(Session session, std::string_view why) override;
-  void give_up(Session session, FrameStatus status) override;
+  void close(Session session) override;
   Session take_session() override;
-  [[nodiscard]] bool gave_up() const override { return gave_up_; }
+  [[nodiscard]] bool is_disabled() const override { return disabled_; }
 
   void send(transport::Link& link, Time deadline) override;
   bool withdraw_send() override;
   [[nodiscard]] bool is_sending() const override { return send_state_ != SendState::idle; }
 
-  /// Waits until a session is ready to be taken or never will be.
+  /// Waits until a session is ready to be taken or no worker suits the client.
   void wait_for_session(Time deadline);
   [[nodiscard]] std::string detail();
 
@@ -42,7 +42,7 @@ class BackgroundThread final : public Background {
 
   Event wake_;
   Event cancel_;
-  transport::Dialer dialer_;
+  RealNetwork network_;
   Connector connector_;
   Time last_attempt_at_;
 
@@ -60,7 +60,8 @@ class BackgroundThread final : public Background {
   Session ready_;
   std::string detail_ = "no answer yet";
   std::atomic<bool> is_ready_{false};
-  std::atomic<bool> gave_up_{false};
+  std::atomic<bool> disabled_{false};
+  std::atomic<bool> closing_{false};
 
   log::Limited log_{log::Level::info};
   std::jthread thread_;

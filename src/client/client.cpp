@@ -37,6 +37,10 @@ const ClientOptions& validated(const ClientOptions& options) {
   return options;
 }
 
+Spec spec_from(const ClientOptions& options, const protocol::Offer& offer) {
+  return protocol::overlay(options.ask_for_spec.value_or(PartialSpec{}), offer.spec_for_one_engine());
+}
+
 }  // namespace
 
 std::string_view to_string(Outcome outcome) {
@@ -62,7 +66,10 @@ struct Client::Parts {
 
   explicit Parts(const ClientOptions& given) : options(given) {
     if (options.ask_for_spec) {
-      fetcher.emplace(options.endpoint, options.connect_timeout);
+      fetcher.emplace(options.endpoint, options.key_file, options.connect_timeout,
+                      [given](const protocol::Offer& offer) {
+                        return protocol::describe_mismatch(offer, spec_from(given, offer), given.mode);
+                      });
     } else {
       started.emplace(options);
     }
@@ -76,11 +83,10 @@ struct Client::Parts {
 
   void take_offer(const client::OfferFetcher::Result& result) {
     no_spec_because = result.detail;
-    if (result.answered) fetcher.reset();
+    has_answer = result.answered;
     if (!result.offer) return;
-    options.spec = protocol::overlay(options.ask_for_spec.value_or(PartialSpec{}), result.offer->spec);
-    no_spec_because = protocol::describe_mismatch(*result.offer, options.spec, options.mode);
-    if (!no_spec_because.empty()) return;
+    fetcher.reset();
+    options.spec = spec_from(options, *result.offer);
     try {
       options.spec.geometry.validate();
       started.emplace(options);
@@ -95,8 +101,9 @@ struct Client::Parts {
   }
 
   ClientOptions options;
-  /// While the spec is being asked for. If it ends and nothing has started, the client is disabled.
+  /// While the spec is being asked for. If a worker has answered and nothing has started, the client is disabled.
   std::optional<client::OfferFetcher> fetcher;
+  bool has_answer = false;
   std::string no_spec_because;
   std::optional<Running> started;
 };
@@ -107,13 +114,13 @@ Client::~Client() = default;
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
   Parts::Running* const rounds = parts_->await_spec(deadline);
-  if (rounds == nullptr) return {false, !parts_->fetcher, parts_->no_spec_because, {}};
+  if (rounds == nullptr) return {false, parts_->has_answer, parts_->no_spec_because, {}};
   bool connected = rounds->driver.refresh_link();
-  while (!connected && !rounds->background.gave_up() && Clock::now() < deadline) {
+  while (!connected && !rounds->background.is_disabled() && Clock::now() < deadline) {
     rounds->background.wait_for_session(deadline);
     connected = rounds->driver.refresh_link();
   }
-  return {connected, rounds->background.gave_up(), rounds->background.detail(), rounds->driver.last_failure()};
+  return {connected, rounds->background.is_disabled(), rounds->background.detail(), rounds->driver.last_failure()};
 }
 
 const Spec* Client::spec() { return parts_->await_spec({}) != nullptr ? &parts_->options.spec : nullptr; }

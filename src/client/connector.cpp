@@ -6,14 +6,28 @@
 #include "protocol/step.hpp"
 
 namespace dspark::client {
+namespace {
 
-Connector::Connector(const ClientOptions& options, Dial dial, std::uint64_t seed)
-    : options_(options), dial_(std::move(dial)), random_(seed) {}
+/// In a pool, for the worker that was in use. One that has vanished must not keep the client from the others.
+constexpr Duration kReturnTimeout = std::chrono::milliseconds{150};
 
-void Connector::take_over(Session session) {
-  session_ = std::move(session);
-  session_.link.reset();
-  session_.worker_was_unreachable = false;
+/// What no retry can change, short of a change to the worker.
+struct Mismatch : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace
+
+Connector::Connector(const ClientOptions& options, Network& network, std::uint64_t seed)
+    : options_(options), network_(&network), random_(seed) {}
+
+void Connector::take_over(Session session, Time now) {
+  if (session.move_on) pool_.avoid(pool_.current(), now);
+  if (session.refused_with != FrameStatus::ok) {
+    pool_.set_mismatch(pool_.current(), fmt::format("a STEP was refused with {}", to_string(session.refused_with)),
+                       now);
+  }
+  session_ = {.id = session.id, .last_seq = session.last_seq, .failed_connections = session.failed_connections};
 }
 
 Duration Connector::pause() {
@@ -22,77 +36,126 @@ Duration Connector::pause() {
   return Duration{std::uniform_int_distribution(longest * 3 / 4, longest)(random_)};
 }
 
-Connector::Attempt Connector::attempt(int cancel_fd) {
-  while (session_.id == 0) session_.id = static_cast<std::uint32_t>(random_());
+Connector::Attempt Connector::attempt(Time now, int cancel_fd) {
+  const std::vector<std::string> endpoints = network_->find_workers();
+  pool_.update(endpoints);
+  // A pool that has shrunk to one worker is still a pool.
+  options_.pool |= endpoints.size() > 1;
+  if (!options_.pool && pool_.current().empty()) pool_.use(endpoints.front());
+
   Attempt attempt;
-  try {
-    transport::Dialed dialed = dial_();
-    attempt.detail = std::move(dialed.description);
-    greet(*dialed.link, cancel_fd, attempt);
-    session_.link = std::move(dialed.link);
-    attempt.session = std::exchange(session_, {});
-  } catch (const std::exception& error) {
-    attempt.detail = attempt.detail.empty() ? error.what() : fmt::format("{}: {}", attempt.detail, error.what());
+  for (const std::string& endpoint : pool_.order(now, random_)) {
+    std::string detail;
+    if (try_worker(endpoint, now, cancel_fd, detail)) return {std::exchange(session_, {}), false, std::move(detail)};
+    attempt.detail.append(attempt.detail.empty() ? "" : "; ").append(detail);
     session_.worker_was_unreachable = true;
-    ++session_.failed_connections;
   }
+  ++session_.failed_connections;
+  if (std::string why = pool_.why_none_suits(); !why.empty()) return {{}, true, std::move(why)};
   return attempt;
 }
 
-void Connector::greet(transport::Link& link, int cancel_fd, Attempt& attempt) {
-  const auto give_up = [&](const std::string& cause) {
-    attempt.fatal = true;
-    throw std::runtime_error(cause);
-  };
+bool Connector::try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail) {
+  // A worker that the client has left must not think that its old windows are still good, so it gets a new session.
+  const bool is_return = endpoint == pool_.current();
+  Session elsewhere{.worker_was_unreachable = true};
+  Session& session = is_return ? session_ : elsewhere;
+  while (session.id == 0) session.id = static_cast<std::uint32_t>(random_());
+  const bool hurry = is_return && options_.pool && !session_.worker_was_unreachable;
+  const Duration timeout =
+      hurry ? std::min<Duration>(options_.connect_timeout, kReturnTimeout) : options_.connect_timeout;
+  const auto note = [&](const char* cause) { detail.append(detail.empty() ? "" : ": ").append(cause); };
+  const Time began = Clock::now();
+  try {
+    transport::Dialed dialed = network_->dial(endpoint, timeout);
+    detail = std::move(dialed.description);
+    greet(*dialed.link, session, {Clock::now() + timeout, cancel_fd});
+    session.link = std::move(dialed.link);
+  } catch (const Mismatch& error) {
+    note(error.what());
+    pool_.set_mismatch(endpoint, detail, now);
+    return false;
+  } catch (const std::exception& error) {
+    note(error.what());
+    pool_.clear_mismatch(endpoint);
+    // A refusal costs nothing to ask for again, but silence does.
+    if (Clock::now() - began > timeout / 2) pool_.avoid(endpoint, now);
+    return false;
+  }
+  if (!is_return) session_ = std::move(elsewhere);
+  pool_.use(endpoint);
+  return true;
+}
+
+Bytes Connector::send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const {
+  std::vector<std::byte> message =
+      protocol::make_hello(options_.spec, options_.mode, options_.name,
+                           options_.pool ? protocol::kAllExtensions : protocol::kUsualExtensions);
+  const protocol::Header request{.op = protocol::Op::hello,
+                                 .seq = ++session.last_seq,
+                                 .session = session.id,
+                                 .body_bytes = static_cast<std::uint32_t>(message.size())};
+  message.insert(message.begin(), bytes_of(request).begin(), bytes_of(request).end());
+  const Bytes reply = link.call({static_cast<std::uint16_t>(request.op), request.seq, message, {}}, deadline);
+  if (!reply_header(reply, request)) throw std::runtime_error("the reply to HELLO is not dspark-v1");
+  return reply;
+}
+
+void Connector::greet(transport::Link& link, Session& session, const transport::Deadline& deadline) {
   const Geometry& geometry = options_.spec.geometry;
   const std::size_t request_bytes = link.limits().request_bytes;
   const std::size_t prefix_bytes = protocol::max_step_prefix_bytes(geometry.max_slots);
-  if (request_bytes < prefix_bytes + geometry.row_bytes())
-    give_up("max_req is too small for one row; raise it or leave it out");
+  if (request_bytes < prefix_bytes + geometry.row_bytes()) {
+    throw Mismatch("max_req is too small for one row; raise it or leave it out");
+  }
 
-  std::vector<std::byte> message =
-      protocol::make_hello(options_.spec, options_.mode, options_.name, protocol::kAllExtensions);
-  const protocol::Header request{.op = protocol::Op::hello,
-                                 .seq = ++session_.last_seq,
-                                 .session = session_.id,
-                                 .body_bytes = static_cast<std::uint32_t>(message.size())};
-  message.insert(message.begin(), bytes_of(request).begin(), bytes_of(request).end());
-  const Bytes reply = link.call({static_cast<std::uint16_t>(request.op), request.seq, message, {}},
-                                {Clock::now() + options_.connect_timeout, cancel_fd});
+  constexpr std::size_t kBodyAt = sizeof(protocol::Header);
+  Bytes reply = send_hello(link, session, deadline);
+  const auto& given = options_.ask_for_spec;
+  if (load<protocol::Header>(reply).status == FrameStatus::identity_mismatch && given &&
+      reply.size() >= kBodyAt + sizeof(protocol::HelloReply)) {
+    // The caller left the weights to the worker, so new ones will do. The second HELLO checks all the rest.
+    const auto worker = load<protocol::HelloReply>(reply, kBodyAt);
+    options_.spec.identity = given->identity.value_or(worker.identity);
+    options_.spec.markov_identity = given->markov_identity.value_or(worker.markov_identity);
+    reply = send_hello(link, session, deadline);
+  }
 
-  const auto header = reply_header(reply, request);
-  if (!header) throw std::runtime_error("the reply to HELLO is not dspark-v1");
-  const Bytes body = reply.subspan(sizeof request);
+  const FrameStatus status = load<protocol::Header>(reply).status;
+  const Bytes body = reply.subspan(kBodyAt);
   const bool described = body.size() >= sizeof(protocol::HelloReply);
   const auto worker = described ? load<protocol::HelloReply>(body) : protocol::HelloReply{};
-  if (is_fatal(header->status)) {
-    const std::string cause = described ? explain_refusal(link, worker, cancel_fd) : "";
-    give_up(fmt::format("HELLO was refused with {}: {}", to_string(header->status),
-                        cause.empty() ? "the worker's log names the field" : cause));
+  if (is_fatal(status)) {
+    const std::string cause = described ? explain_refusal(link, worker, deadline) : "";
+    throw Mismatch(fmt::format("HELLO was refused with {}: {}", to_string(status),
+                               cause.empty() ? "the worker's log names the field" : cause));
   }
-  if (header->status == FrameStatus::stale_seq) session_.id = 0;
-  if (header->status != FrameStatus::ok || !described) {
-    throw std::runtime_error(fmt::format("HELLO was answered {}", to_string(header->status)));
+  if (status == FrameStatus::stale_seq) session.id = 0;
+  if (status != FrameStatus::ok || !described) {
+    throw std::runtime_error(fmt::format("HELLO was answered {}{}", to_string(status),
+                                         status == FrameStatus::capacity ? ": the worker is full, or draining" : ""));
   }
   if (const std::string mismatch = protocol::describe_mismatch(worker, options_.spec, options_.mode);
       !mismatch.empty()) {
-    give_up(mismatch);
+    throw Mismatch(mismatch);
   }
 
+  session.pooled = options_.pool;
   const bool extended = body.size() >= sizeof worker + sizeof(protocol::ExtensionsReply);
   const auto extensions = extended ? load<protocol::ExtensionsReply>(body, sizeof worker) : protocol::ExtensionsReply{};
-  session_.may_release = (extensions.granted & protocol::kReleases) != 0;
-  session_.windows_kept.reset();
-  if ((extensions.granted & protocol::kKeptWindows) != 0) session_.windows_kept = extensions.windows_kept == 1;
-  session_.row_limit = static_cast<std::uint32_t>(
+  session.may_release = (extensions.granted & protocol::kReleases) != 0;
+  session.windows_kept.reset();
+  if ((extensions.granted & protocol::kKeptWindows) != 0) session.windows_kept = extensions.windows_kept == 1;
+  session.row_limit = static_cast<std::uint32_t>(
       std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / geometry.row_bytes()));
 }
 
 /// The reply to a HELLO has only some of the fields, so a worker that can tell them all is asked.
-std::string Connector::explain_refusal(transport::Link& link, const protocol::HelloReply& reply, int cancel_fd) const {
+std::string Connector::explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
+                                       const transport::Deadline& deadline) const {
   std::optional<protocol::Offer> offer;
   try {
-    offer = ask_offer(link, {Clock::now() + options_.connect_timeout, cancel_fd});
+    offer = ask_offer(link, deadline);
   } catch (const std::runtime_error&) {
     // The refusal stands, with less said about it.
   }

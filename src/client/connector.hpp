@@ -1,11 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <random>
 
 #include "client/messages.hpp"
+#include "client/network.hpp"
+#include "client/pool.hpp"
 #include "dspark/client.hpp"
-#include "transport/client/dialer.hpp"
 
 namespace dspark::client {
 
@@ -18,37 +18,52 @@ struct Session {
   bool may_release = false;
   /// Nothing if the worker cannot tell.
   std::optional<bool> windows_kept;
+  /// Or it is another worker than before.
   bool worker_was_unreachable = false;
-  /// When it is handed back: how many connections in a row have had no good round.
+  /// There are other workers to go to.
+  bool pooled = false;
+
+  // When it is handed back.
+  /// How many connections in a row have had no good round.
   std::uint32_t failed_connections = 0;
+  /// Its worker is draining or too slow, so another is better.
+  bool move_on = false;
+  /// The status with which its worker has shown that it cannot serve this client.
+  FrameStatus refused_with = FrameStatus::ok;
 };
 
-/// Gets a session back: dials, says HELLO, and works out how long to pause between attempts. It has no thread.
+/// Gets a session back: chooses a worker, dials, says HELLO, and works out how long to pause between attempts. It has
+/// no thread.
 class Connector {
  public:
   struct Attempt {
     /// Has a link if the attempt succeeded.
     Session session;
+    /// No worker suits the client.
     bool fatal = false;
     std::string detail;
   };
-  using Dial = std::function<transport::Dialed()>;
 
-  Connector(const ClientOptions& options, Dial dial, std::uint64_t seed);
+  Connector(const ClientOptions& options, Network& network, std::uint64_t seed);
 
   /// Takes over a session whose link has died. With an id of 0, the next HELLO begins a new one.
-  void take_over(Session session);
+  void take_over(Session session, Time now);
   /// How long after the start of the last attempt the next one is due.
   Duration pause();
-  Attempt attempt(int cancel_fd = -1);
+  /// Tries each worker that is due, until one gives a session.
+  Attempt attempt(Time now, int cancel_fd = -1);
 
  private:
-  void greet(transport::Link& link, int cancel_fd, Attempt& attempt);
+  /// Whether the worker has given a session. `detail` gets its description, or the cause.
+  bool try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail);
+  void greet(transport::Link& link, Session& session, const transport::Deadline& deadline);
+  Bytes send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const;
   [[nodiscard]] std::string explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
-                                            int cancel_fd) const;
+                                            const transport::Deadline& deadline) const;
 
   ClientOptions options_;
-  Dial dial_;
+  Network* network_;
+  Pool pool_;
   std::mt19937_64 random_;
   Session session_;
 };

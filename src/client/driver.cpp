@@ -39,7 +39,7 @@ Driver::~Driver() {
   // The background thread may be in the middle of a send, so the link goes to it to be destroyed.
   session_.link->kill();
   background_->withdraw_send();
-  background_->give_up(std::move(session_), FrameStatus::ok);
+  background_->close(std::move(session_));
 }
 
 void Driver::set_deadlines(Duration deadline, Duration bulk_deadline) {
@@ -75,11 +75,13 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
   pending_.open(asks);
   state_ = State::finished;
   if (!recovery_.allows_round()) {
+    if (session_.link && session_.pooled && recovery_.take_opening())
+      move_on("the worker is too slow, or keeps failing");
     // Nothing else would notice a worker that restarts meanwhile.
     refresh_link();
-    return pending_.abandon(background_->gave_up() ? Outcome::disabled : Outcome::breaker_open);
+    return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::breaker_open);
   }
-  if (!session_.link) return pending_.abandon(background_->gave_up() ? Outcome::disabled : Outcome::disconnected);
+  if (!session_.link) return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::disconnected);
 
   const PendingRound::Limits limits{session_.row_limit, pacer_.budget(bulk_deadline_), session_.may_release};
   const bool on_its_way = session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, limits));
@@ -155,9 +157,10 @@ void Driver::read_reply(Duration waited) {
   }
   if (header->status != FrameStatus::ok) last_failure_ = describe_refusal(header->status);
   if (is_fatal(header->status)) {
-    session_.link->kill();
-    background_->give_up(std::exchange(session_, {}), header->status);
-    return pending_.abandon(Outcome::disabled);
+    const Outcome outcome = session_.pooled ? Outcome::worker_error : Outcome::disabled;
+    session_.refused_with = header->status;
+    drop_link("a STEP was refused");
+    return pending_.abandon(outcome);
   }
   if (header->status != FrameStatus::ok) {
     // INTERNAL usually means a drafter that is restarting. HELLO tells when it is back, without costing rounds.
@@ -185,7 +188,14 @@ void Driver::read_reply(Duration waited) {
   if (settled.stale_generation) {
     session_.id = 0;
     drop_link("the worker holds a newer generation of a slot");
+  } else if (session_.pooled && (header->flags & protocol::kDraining) != 0) {
+    move_on("the worker is draining");
   }
+}
+
+void Driver::move_on(std::string_view why) {
+  session_.move_on = true;
+  drop_link(why);
 }
 
 void Driver::fail_round(Outcome outcome) {

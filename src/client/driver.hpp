@@ -36,6 +36,7 @@ class Driver {
   void miss_deadline();
   void read_reply(Duration waited);
   void fail_round(Outcome outcome);
+  void move_on(std::string_view why);
   void drop_link(std::string_view why, bool by_peer = false);
   [[nodiscard]] Duration round_deadline() const { return pending_.is_bulk() ? bulk_deadline_ : deadline_; }
   const Round& collect();

@@ -1,12 +1,15 @@
 #include "client/offer_fetcher.hpp"
 
 #include "base/thread.hpp"
+#include "client/pool.hpp"
 #include "client/recovery.hpp"
 
 namespace dspark::client {
 
-OfferFetcher::OfferFetcher(std::string_view endpoint, Duration attempt_timeout)
-    : dialer_(endpoint, small_link_shape()),
+OfferFetcher::OfferFetcher(std::string_view endpoints, const std::string& key_file, Duration attempt_timeout,
+                           Objection objection)
+    : objection_(std::move(objection)),
+      network_(endpoints, key_file, small_link_shape(), cancel_.fd()),
       thread_(start_thread("dspark-spec", [this, attempt_timeout] { run(attempt_timeout); })) {}
 
 OfferFetcher::Result OfferFetcher::wait_until(Time deadline) {
@@ -24,15 +27,27 @@ void OfferFetcher::run(Duration attempt_timeout) {
       result_ = result;
     }
     changed_.notify_all();
-    if (result.answered || cancel_.wait_until(began + Recovery::backoff(attempts))) return;
+    const Duration pause = result.answered ? Pool::kMismatchRetry : Recovery::backoff(attempts);
+    if (result.offer || cancel_.wait_until(began + pause)) return;
   }
 }
 
-OfferFetcher::Result OfferFetcher::attempt(Duration timeout) try {
-  const transport::Dialed dialed = dialer_.dial(timeout, cancel_.fd());
+OfferFetcher::Result OfferFetcher::attempt(Duration timeout) {
+  Result result;
+  for (const std::string& endpoint : network_.find_workers()) {
+    Result next = ask(endpoint, timeout);
+    if (next.offer) return next;
+    if (!result.answered) result = std::move(next);
+  }
+  return result;
+}
+
+OfferFetcher::Result OfferFetcher::ask(const std::string& endpoint, Duration timeout) try {
+  const transport::Dialed dialed = network_.dial(endpoint, timeout);
   auto offer = ask_offer(*dialed.link, {Clock::now() + timeout, cancel_.fd()});
-  const char* detail = offer ? "" : "this worker cannot tell its spec; upgrade it, or give the client the whole spec";
-  return {true, std::move(offer), detail};
+  if (!offer) return {true, {}, "this worker cannot tell its spec; upgrade it, or give the client the whole spec"};
+  if (std::string why = objection_ ? objection_(*offer) : ""; !why.empty()) return {true, {}, std::move(why)};
+  return {true, std::move(offer), ""};
 } catch (const std::exception& error) {
   return {.detail = error.what()};
 }

@@ -1,27 +1,32 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 
 #include "client/messages.hpp"
-#include "transport/client/dialer.hpp"
+#include "client/network.hpp"
 
 namespace dspark::client {
 
-/// Asks a worker what it serves, on a thread of its own, until it answers. That leaves the worker's session alone.
+/// Asks workers what they serve, on a thread of its own, until one has an offer that suits. That takes no session.
 class OfferFetcher {
  public:
   struct Result {
     bool answered = false;
-    /// Nothing if it has not answered, or has answered that it cannot tell.
+    /// Nothing if it has not answered, cannot tell, or does not suit.
     std::optional<protocol::Offer> offer;
     /// Why there is no offer.
     std::string detail = "no answer yet";
   };
 
-  /// Throws ConfigError for a bad endpoint.
-  OfferFetcher(std::string_view endpoint, Duration attempt_timeout);
+  /// Says why an offer does not suit, or nothing if it does. It is called on the fetcher's thread.
+  using Objection = std::function<std::string(const protocol::Offer&)>;
+
+  /// Throws ConfigError for a bad endpoint or key file.
+  OfferFetcher(std::string_view endpoints, const std::string& key_file, Duration attempt_timeout,
+               Objection objection = {});
   OfferFetcher(const OfferFetcher&) = delete;
   OfferFetcher& operator=(const OfferFetcher&) = delete;
   ~OfferFetcher() { cancel_.signal(); }
@@ -32,9 +37,11 @@ class OfferFetcher {
  private:
   void run(Duration attempt_timeout);
   Result attempt(Duration timeout);
+  Result ask(const std::string& endpoint, Duration timeout);
 
+  Objection objection_;
   Event cancel_;
-  transport::Dialer dialer_;
+  RealNetwork network_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Result result_;

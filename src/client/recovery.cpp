@@ -51,6 +51,7 @@ void Recovery::open() {
   const std::int64_t rounds = std::exchange(wasted_, {}) / (2 * kAllowedWastePerRound);
   rounds_to_skip_ = static_cast<std::uint32_t>(std::clamp(rounds, kShortestPauseRounds, kLongestPauseRounds));
   failures_in_a_row_ = kFailuresToOpen;
+  opened_ = true;
 }
 
 std::uint32_t Recovery::link_lost(bool by_peer) {

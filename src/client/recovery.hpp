@@ -13,6 +13,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "base/clock.hpp"
 
@@ -30,6 +31,8 @@ class Recovery {
 
   /// Asked once per round.
   bool allows_round();
+  /// True once each time that it opens, which is when a client of a pool looks for another worker.
+  bool take_opening() { return std::exchange(opened_, false); }
 
   /// `on_time` says that it drafted within the deadline of a decode round.
   void round_answered(Duration waited, bool on_time);
@@ -49,6 +52,7 @@ class Recovery {
   void open();
 
   std::uint32_t rounds_to_skip_ = 0;
+  bool opened_ = false;
   std::uint32_t failures_in_a_row_ = 0;
   bool last_failure_was_timeout_ = false;
   /// Waiting that gave nothing, less what each round is allowed; and the longest wait that is part of it.

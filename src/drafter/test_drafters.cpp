@@ -21,6 +21,7 @@ class NullDrafter final : public Drafter {
   explicit NullDrafter(const Spec& spec) : spec_(offering_everything(spec)) {}
 
   [[nodiscard]] Spec spec() const override { return spec_; }
+  [[nodiscard]] bool reads_step_ids() const override { return true; }
 
   void step(const Batch& batch) override {
     // Even zeros need a distribution that they could have been drawn from.
@@ -39,6 +40,7 @@ class HashDrafter final : public Drafter {
   explicit HashDrafter(const Spec& spec) : spec_(offering_everything(spec)), ring_(spec_.geometry) {}
 
   [[nodiscard]] Spec spec() const override { return spec_; }
+  [[nodiscard]] bool reads_step_ids() const override { return true; }
 
   void prepare(const Arena& /*arena*/) override { WindowDigest().finish(0, 0); }
 
@@ -70,7 +72,7 @@ class HashDrafter final : public Drafter {
       out.ids[at] = drafts.id(spec_.geometry.vocab_size);
       out.confidences[at] = out.margins[at] = drafts.confidence();
       if (entry.sample == 0) continue;
-      out.ids[at] = sample(logits_for(drafts), {entry.sampling_key, batch.step_id, entry.anchor_pos + j},
+      out.ids[at] = sample(logits_for(drafts), {entry.sampling_key, batch.step_id_of(index), entry.anchor_pos + j},
                            out.support.subspan(at * kSupportSize).first<kSupportSize>(),
                            out.q.subspan(at * kSupportSize).first<kSupportSize>())
                         .value_or(-1);

@@ -36,8 +36,11 @@ bool has_ended(std::string_view request) {
 
 }  // namespace
 
-HttpServer::HttpServer(std::string_view host_port, Pages pages)
-    : pages_(std::move(pages)), listener_(listen_at(host_port)), thread_(start_thread("dspark-http", [this] {
+HttpServer::HttpServer(std::string_view host_port, transport::AllowList allow, Pages pages)
+    : allow_(std::move(allow)),
+      pages_(std::move(pages)),
+      listener_(listen_at(host_port)),
+      thread_(start_thread("dspark-http", [this] {
         for (wait_for_events(); !is_readable(stop_.fd()); wait_for_events()) {
           accept_peers();
           peers_.remove_if([this](Peer& peer) { return !advance(peer); });
@@ -59,12 +62,15 @@ void HttpServer::wait_for_events() {
 
 void HttpServer::accept_peers() {
   for (int i = 0; i < kAcceptsPerTurn; ++i) {
-    Fd fd(::accept4(listener_.fd(), nullptr, nullptr, SOCK_CLOEXEC));
+    transport::SocketAddress peer;
+    socklen_t size = sizeof(sockaddr_storage);
+    Fd fd(::accept4(listener_.fd(), peer.get(), &size, SOCK_CLOEXEC));
     if (!fd) {
       // With no descriptor left, the listener stays readable.
       if (errno != EAGAIN && errno != ECONNABORTED) accept_again_at_ = Clock::now() + 100ms;
       return;
     }
+    if (!allow_.allows(peer.ip())) continue;
     if (peers_.size() == kMaxPeers) peers_.pop_front();
     peers_.push_back({transport::Socket(std::move(fd)), Clock::now() + kPeerTimeLimit});
   }

@@ -24,7 +24,7 @@ class HttpServer {
   using Pages = std::function<Page(std::string_view path)>;
 
   /// Throws ConfigError.
-  HttpServer(std::string_view host_port, Pages pages);
+  HttpServer(std::string_view host_port, transport::AllowList allow, Pages pages);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer() { stop_.signal(); }
@@ -45,6 +45,7 @@ class HttpServer {
   bool advance(Peer& peer) const;
   [[nodiscard]] std::string respond_to(std::string_view request) const;
 
+  transport::AllowList allow_;
   Pages pages_;
   transport::Socket listener_;
   std::list<Peer> peers_;

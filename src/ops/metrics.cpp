@@ -1,8 +1,8 @@
-// Every name, label and help text here is a literal of ours that needs no escaping.
 #include "ops/metrics.hpp"
 
 #include <fmt/format.h>
 
+#include "base/text.hpp"
 #include "transport/medium.hpp"
 
 namespace dspark::ops {
@@ -32,13 +32,33 @@ std::string step_times(const Histogram& worker_us) {
 }
 
 std::string engine_transport(const worker::Figures& figures) {
-  std::string text = heading("engine_connected", "gauge", "1 for the transport of the session's connection.");
-  const std::uint64_t in_use = figures.engine_scheme.get();
+  std::string text = heading("engine_connected", "gauge", "1 for a transport that an engine is connected by.");
   for (const transport::SchemeInfo& scheme : transport::schemes()) {
-    text += fmt::format("dsparkd_engine_connected{{transport=\"{}\"}} {:d}\n", scheme.name,
-                        in_use == static_cast<std::uint64_t>(scheme.id) + 1);
+    const bool in_use = std::ranges::any_of(figures.engines, [&](const worker::EngineFigures& engine) {
+      return engine.scheme.get() == static_cast<std::uint64_t>(scheme.id) + 1;
+    });
+    text += fmt::format("dsparkd_engine_connected{{transport=\"{}\"}} {:d}\n", scheme.name, in_use);
   }
   return text;
+}
+
+std::string each_engine(const worker::Figures& figures) {
+  std::string slots = heading("engine_slots", "gauge", "The slots that an engine has reserved.");
+  std::string up = heading("engine_up", "gauge", "1 while an engine that has slots is connected.");
+  std::string steps = heading("engine_steps_total", "counter", "The steps of all that have had this place.");
+  for (std::size_t place = 0; place < figures.engines.size(); ++place) {
+    const worker::EngineFigures& engine = figures.engines[place];
+    if (engine.slots.get() == 0) continue;
+    // The only text here that is not our own.
+    std::string name = printable(engine.name(), "\"");
+    std::ranges::replace(name, '\\', '/');
+    const std::string labels = fmt::format(R"({{place="{}",engine="{}"}})", place, name);
+    slots += fmt::format("dsparkd_engine_slots{} {}\n", labels, engine.slots.get());
+    up += fmt::format("dsparkd_engine_up{} {:d}\n", labels, engine.scheme.get() != 0);
+    steps += fmt::format("dsparkd_engine_steps_total{} {}\n", labels, engine.steps.get());
+  }
+  return single("max_engines", "gauge", "The engines that it has places for.", figures.engines.size()) + slots + up +
+         steps;
 }
 
 std::string accepted_length(const worker::Counters& counters) {
@@ -61,7 +81,8 @@ std::string render_metrics(const worker::Figures& figures, bool ready) {
     }
   });
   return failures + single("ready", "gauge", "1 if /readyz answers 200.", ready ? 1 : 0) +
-         step_times(figures.worker_us) + engine_transport(figures) + accepted_length(figures.counters) + totals;
+         step_times(figures.worker_us) + engine_transport(figures) + each_engine(figures) +
+         accepted_length(figures.counters) + totals;
 }
 
 }  // namespace dspark::ops

@@ -13,7 +13,14 @@ namespace dspark::protocol {
 struct Offer {
   Spec spec;
   bool accepts_smaller_window = false;
+  std::uint32_t max_engines = 1;
 
+  /// For a client that names no number of slots: an equal share of them.
+  [[nodiscard]] Spec spec_for_one_engine() const {
+    Spec share = spec;
+    share.geometry.max_slots = std::max(1U, spec.geometry.max_slots / max_engines);
+    return share;
+  }
   [[nodiscard]] bool accepts_window(std::uint32_t window) const {
     return window == spec.geometry.window || (accepts_smaller_window && window > 0 && window < spec.geometry.window);
   }

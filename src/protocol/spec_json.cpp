@@ -54,11 +54,14 @@ PartialSpec partial_spec_from_json(const json& object) {
 }
 
 json offer_to_json(const Offer& offer) {
-  return {{"spec", spec_to_json(offer.spec)}, {"accepts_smaller_window", offer.accepts_smaller_window}};
+  return {{"spec", spec_to_json(offer.spec)},
+          {"accepts_smaller_window", offer.accepts_smaller_window},
+          {"max_engines", offer.max_engines}};
 }
 
 Offer offer_from_json(const json& object) {
-  return {spec_from_json(object.at("spec")), object.value("accepts_smaller_window", false)};
+  return {spec_from_json(object.at("spec")), object.value("accepts_smaller_window", false),
+          std::max(1U, whole_from_json<std::uint32_t>(object.value("max_engines", json(1))))};
 }
 
 }  // namespace dspark::protocol

@@ -76,7 +76,13 @@ inline constexpr std::uint32_t kPayloadBf16Taps = 1;
 
 /// What a HELLO may ask for beyond the deployed protocol.
 inline constexpr std::uint32_t kManySlots = 1, kReleases = 2, kKeptWindows = 4;
-inline constexpr std::uint32_t kAllExtensions = kManySlots | kReleases | kKeptWindows;
+/// The client has other workers to go to. It takes no other engine's session, and is told when this worker drains.
+inline constexpr std::uint32_t kPooled = 8;
+inline constexpr std::uint32_t kUsualExtensions = kManySlots | kReleases | kKeptWindows;
+inline constexpr std::uint32_t kAllExtensions = kUsualExtensions | kPooled;
+
+/// A flag in the header of a STEP's reply, in a session with `kPooled`.
+inline constexpr std::uint32_t kDraining = 1;
 
 struct Hello {
   std::uint32_t lowest_protocol = kVersion;

@@ -1,6 +1,9 @@
 // The public server: a worker, with what watches it and shows its state.
 #include "dspark/server.hpp"
 
+#include <thread>
+
+#include "base/setting_error.hpp"
 #include "ops/http_server.hpp"
 #include "ops/metrics.hpp"
 #include "ops/status_file.hpp"
@@ -9,14 +12,37 @@
 #include "worker/worker.hpp"
 
 namespace dspark {
+namespace {
+
+/// With connections enough for its engines.
+ServerOptions completed(ServerOptions options) {
+  if (options.max_engines == 0 || options.max_engines > worker::kMaxEngines) {
+    throw SettingError({"max_engines"},
+                       fmt::format("max_engines is {}; give 1 to {}", options.max_engines, worker::kMaxEngines));
+  }
+  std::uint32_t& connections = options.network.max_connections;
+  if (connections == NetworkOptions{}.max_connections) connections += options.max_engines - 1;
+  if (options.max_engines > 1 && connections <= options.max_engines) {
+    throw SettingError({"max_connections", "max_engines"},
+                       fmt::format("{} connections leave no room beside {} engines; give more, or leave it out",
+                                   connections, options.max_engines));
+  }
+  return options;
+}
+
+}  // namespace
 
 struct Server::Parts {
   /// Without a transport, it makes the built-in one.
   Parts(const ServerOptions& given, Drafter& drafter, Transport* transport)
-      : options(given), health(drafter, {options.step_timeout, options.on_drafter_dead, options.drafter_ready}) {
+      : options(completed(given)),
+        figures(options.max_engines),
+        health(drafter, {options.step_timeout, options.on_drafter_dead, options.drafter_ready}) {
     if (transport == nullptr) transport = &network.emplace(options.network, server::dspark_service(figures));
     worker.emplace(drafter, *transport, figures, health, options.name, options.cpu, std::move(options.faults));
-    if (!options.metrics.empty()) http.emplace(options.metrics, [this](std::string_view path) { return page(path); });
+    if (!options.metrics.empty())
+      http.emplace(options.metrics, transport::AllowList(options.metrics_allow),
+                   [this](std::string_view path) { return page(path); });
     // Last, so that a worker that fails to start leaves the file of a running one alone.
     if (!options.status_file.empty()) {
       status_file.emplace(options.status_file, endpoints(), [this] { return worker->dispatcher().stats(); });
@@ -27,16 +53,18 @@ struct Server::Parts {
     return network ? network->endpoints() : std::vector<std::string>{};
   }
 
-  [[nodiscard]] bool engine_connected() const { return figures.engine_scheme.get() != 0; }
+  [[nodiscard]] std::string unreadiness() {
+    return worker->dispatcher().is_draining() ? "the worker is draining"
+                                              : health.unreadiness(figures.engine_connected());
+  }
 
-  [[nodiscard]] ops::Page page(std::string_view path) const {
+  [[nodiscard]] ops::Page page(std::string_view path) {
     const auto verdict = [](const std::string& trouble) {
       return trouble.empty() ? ops::Page{.text = "ok\n"} : ops::Page{"503 Service Unavailable", trouble + '\n'};
     };
-    if (path == "/metrics")
-      return {.text = ops::render_metrics(figures, health.unreadiness(engine_connected()).empty())};
+    if (path == "/metrics") return {.text = ops::render_metrics(figures, unreadiness().empty())};
     if (path == "/healthz") return verdict(health.permanent_failure());
-    if (path == "/readyz") return verdict(health.unreadiness(engine_connected()));
+    if (path == "/readyz") return verdict(unreadiness());
     return {"404 Not Found", "there are /metrics, /healthz and /readyz\n"};
   }
 
@@ -62,7 +90,16 @@ std::uint16_t Server::port() const { return parts_->network ? parts_->network->p
 std::vector<std::string> Server::endpoints() const { return parts_->endpoints(); }
 std::uint16_t Server::metrics_port() const { return parts_->http ? parts_->http->port() : 0; }
 std::string Server::stats() const { return parts_->worker->dispatcher().stats(); }
-bool Server::engine_connected() const { return parts_->engine_connected(); }
+bool Server::engine_connected() const { return parts_->figures.engine_connected(); }
+
+void Server::drain(std::chrono::milliseconds timeout) {
+  const Time deadline = Clock::now() + timeout;
+  parts_->worker->dispatcher().drain();
+  while (parts_->figures.pooled_engines.get() > 0 && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{10});
+  }
+}
+
 void Server::inject(Faults faults) { parts_->worker->dispatcher().injector().replace(std::move(faults)); }
 
 }  // namespace dspark

@@ -3,7 +3,9 @@
 #include "tools/hammer.hpp"
 
 #include <fmt/format.h>
+
 #include <fmt/ranges.h>
+#include <future>
 
 #include <numeric>
 #include <random>
@@ -223,13 +225,16 @@ std::vector<Traffic> cycle_without(const std::set<Traffic>& skip) {
   return cycle;
 }
 
-}  // namespace
-
-HammerReport hammer(Target target, const HammerOptions& options) {
+HammerReport hammer_as_one_engine(Target target, const HammerOptions& options) {
   using Verdict = HammerReport::Verdict;
   const std::vector<Traffic> cycle = cycle_without(options.skip);
-  const auto asked = client::OfferFetcher(target.endpoint, target.timeout).wait_until(Clock::now() + target.timeout);
+  const auto asked =
+      client::OfferFetcher(target.endpoint, target.key_file, target.timeout).wait_until(Clock::now() + target.timeout);
   if (!asked.answered) throw std::runtime_error(asked.detail);
+  if (const std::uint32_t places = asked.offer ? asked.offer->max_engines : 1; options.engines > places) {
+    throw SettingError({"engines"},
+                       fmt::format("the worker has places for {} of the engines; raise its max_engines", places));
+  }
   target.spec = session_spec(target.given, asked.offer);
   if (target.spec.max_model_len < target.spec.geometry.window) {
     throw SettingError({"max_model_len"},
@@ -266,6 +271,28 @@ HammerReport hammer(Target target, const HammerOptions& options) {
   }
   report.tally = hammer.engine().tally();
   return report;
+}
+
+}  // namespace
+
+HammerReport hammer(const Target& target, const HammerOptions& options) {
+  std::vector<std::future<HammerReport>> running;
+  for (std::uint32_t engine = 0; engine < options.engines; ++engine) {
+    HammerOptions own = options;
+    own.seed += engine;
+    running.push_back(std::async(std::launch::async, hammer_as_one_engine, target, own));
+  }
+  HammerReport total = running.front().get();
+  for (auto& each : std::span(running).subspan(1)) {
+    HammerReport report = each.get();
+    if (total.verdict != HammerReport::Verdict::clean) break;
+    if (report.verdict != HammerReport::Verdict::clean) return report;
+    total.rounds_checked += report.rounds_checked;
+    total.tally.drafts += report.tally.drafts;
+    total.tally.drafts_hashed += report.tally.drafts_hashed;
+    total.tally.outages += report.tally.outages;
+  }
+  return total;
 }
 
 }  // namespace dspark::tools

@@ -21,6 +21,8 @@ struct HammerOptions {
   std::set<Traffic> skip;
   Duration idle = std::chrono::seconds{12};
   bool expect_hash = false;
+  /// So many run side by side, with seeds from `seed` up.
+  std::uint32_t engines = 1;
 };
 
 struct HammerReport {
@@ -38,7 +40,8 @@ struct HammerReport {
   std::vector<std::string> actions;
 };
 
+/// Of several engines, gives the first that is not clean, or else their sums.
 /// Throws std::runtime_error for bad options, or if it never gets a session.
-HammerReport hammer(Target target, const HammerOptions& options);
+HammerReport hammer(const Target& target, const HammerOptions& options);
 
 }  // namespace dspark::tools

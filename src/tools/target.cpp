@@ -13,13 +13,14 @@ ClientOptions Target::client_options(std::string name) const {
           .name = std::move(name),
           .deadline = timeout,
           .bulk_deadline = timeout,
-          .connect_timeout = timeout};
+          .connect_timeout = timeout,
+          .key_file = key_file};
 }
 
 Spec session_spec(const PartialSpec& given, const std::optional<protocol::Offer>& offer) {
   // Few positions, since a worker that cannot tell its limit refuses a session that asks for more.
   constexpr std::uint32_t kModestModelLen = 4096;
-  Spec spec = protocol::overlay(given, offer ? offer->spec : Spec{});
+  Spec spec = protocol::overlay(given, offer ? offer->spec_for_one_engine() : Spec{});
   if (!given.max_model_len)
     spec.max_model_len = std::min(spec.max_model_len, std::max(kModestModelLen, 2 * spec.geometry.window));
   spec.geometry.validate();

@@ -15,126 +15,172 @@ std::string client_name(const std::array<char, kSize>& field) {
 
 using Next = StateMachine::Next;
 
-std::uint32_t clamped_us(Duration span) {
-  return static_cast<std::uint32_t>(std::min<std::int64_t>(whole_us(span), std::numeric_limits<std::uint32_t>::max()));
-}
-
 }  // namespace
 
 Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health,
-                       std::string name, Faults faults)
-    : drafter_(&drafter),
+                       std::string name, Faults faults, MutableBytes staging)
+    : drafter_(drafter, health),
       transport_(&transport),
       figures_(&figures),
       health_(&health),
       name_(std::move(name)),
-      machine_({drafter.spec(), drafter.accepts_smaller_window()}, name_, figures.counters),
-      injector_(machine_.offer().spec.geometry, std::move(faults)),
-      incarnation_(drafter.incarnation()) {}
-
-/// Every call to the drafter goes through here, so that the watchdog can time it. False if it threw.
-template <typename Call>
-bool Dispatcher::call_drafter(Time now, Call call) {
-  health_->call_began(now);
-  bool succeeded = false;
-  try {
-    call();
-    succeeded = true;
-  } catch (const std::exception& error) {
-    log_drafter_("the drafter failed: {}", error.what());
-  } catch (...) {
-    log_drafter_("the drafter failed with an exception of an unknown type");
-  }
-  health_->call_ended();
-  return succeeded;
+      engines_({drafter.spec(), drafter.accepts_smaller_window(), static_cast<std::uint32_t>(figures.engines.size())},
+               name_, figures),
+      injector_(machine().offer().spec.geometry, std::move(faults)),
+      steps_({&drafter_, &health, &transport, &injector_, &figures}, machine().offer().spec.geometry, staging),
+      incarnation_(drafter.incarnation()) {
+  steps_.set_reads_step_ids(drafter.reads_step_ids());
 }
 
-void Dispatcher::handle(const Request& request) {
+void Dispatcher::handle(const Request& request, Time now) {
   const std::optional<protocol::Message> message = protocol::parse_message(request.message);
   const protocol::Header header = message ? message->header : protocol::Header{};
   const Bytes body = message ? message->body : Bytes{};
-  if (const auto refusal = injector_.refuse(header, machine_, request.reply)) return transport_->send(*refusal);
-  const Time received = Clock::now();
-  const bool restarting = needs_drafter(header.op) && !drafter_is_ready(received);
-  const auto begun = machine_.begin(message, request.reply, restarting);
-  if (begun.in_session) note_holder(request, begun.next == Next::begin_session);
+  const auto answer = [&](std::size_t bytes) { transport_->answer(request.connection, bytes); };
+  if (const auto refusal = injector_.refuse(header, machine(), request.reply)) return answer(*refusal);
+  const bool restarting = needs_drafter(header.op) && !drafter_is_ready(now);
 
-  std::optional<std::size_t> reply_bytes = begun.reply_bytes;
+  Engine* engine = &engines_.of_session(header.session);
+  // Its last step, on a connection that it has given up on, is still in the drafter. It will ask again.
+  if (engine->in_step) return answer(seal_reply(header, FrameStatus::internal, 0, request.reply));
+  if (message && header.op == protocol::Op::hello && !restarting) engine = seat(*message, now);
+  if (engine == nullptr) return answer(seal_reply(header, FrameStatus::capacity, 0, request.reply));
+
+  const auto begun = engine->machine.begin(message, request.reply, restarting);
+  if (begun.in_session) note_holder(*engine, request, begun.next == Next::begin_session);
   switch (begun.next) {
     case Next::draft:
-      reply_bytes = injector_.tamper(machine_, request.reply, draft(begun, request.reply, received));
-      break;
+      return steps_.add(*engine, request, begun.reset_slots, now);
     case Next::begin_session:
-      reply_bytes = begin_session(begun, body, request, received);
-      break;
+      return answer(begin_session(*engine, begun, body, request, now));
     case Next::render_stats:
-      reply_bytes = write_stats(begun.request, request.reply);
-      break;
+      return answer(write_stats(begun.request, request.reply));
     case Next::render_spec:
-      reply_bytes = write_spec(header, request.reply);
-      break;
+      return answer(write_spec(header, request.reply));
     case Next::send:
-      if (!begun.reset_slots.empty()) call_drafter(received, [&] { reset_slots(begun.reset_slots); });
+      drafter_.reset(begun.reset_slots, now);
       if (header.op == protocol::Op::hello) log_refused_hello(begun.status, body);
-      break;
+      return answer(begun.reply_bytes);
   }
-  reply_bytes ? transport_->send(*reply_bytes) : transport_->close(request.connection);
+}
+
+void Dispatcher::take_turn() {
+  // Bounded, so that a stream of other messages cannot keep the steps waiting.
+  for (std::size_t left = engines_.is_shared() ? 2 * figures_->engines.size() : 0; left > 0; --left) {
+    const std::optional<Request> request = transport_->poll();
+    if (!request) break;
+    handle(*request, Clock::now());
+  }
+  steps_.take_turn(connected_engines_ > 1);
 }
 
 bool Dispatcher::drafter_is_ready(Time now) {
   bool ready = false;
   bool restarted = false;
-  call_drafter(now, [&] {
-    const std::uint64_t incarnation = drafter_->incarnation();
+  drafter_.call(now, [&](Drafter& drafter) {
+    const std::uint64_t incarnation = drafter.incarnation();
+    if (incarnation != incarnation_) steps_.fail_all();
     if (incarnation == 0) return;
     if (incarnation != incarnation_) {
-      const Spec spec = drafter_->spec();
-      if (spec.geometry != machine_.offer().spec.geometry)
+      const Spec spec = drafter.spec();
+      if (spec.geometry != machine().offer().spec.geometry) {
         throw std::runtime_error("it came back with another geometry");
-      machine_.forget_windows(spec);
+      }
+      for (Engine& engine : engines_) engine.machine.forget_windows(spec);
+      steps_.set_reads_step_ids(drafter.reads_step_ids());
     }
     restarted = std::exchange(incarnation_, incarnation) != incarnation;
     ready = true;
   });
-  if (restarted) health_->restarted();
-  if (restarted && machine_.session()) tell_drafter_of_session({}, now);
+  if (!restarted) return ready;
+  health_->restarted();
+  for (Engine& engine : engines_) {
+    if (engine.machine.session()) tell_drafter_of_session(engine, {}, now);
+  }
   return ready;
 }
 
+Engine* Dispatcher::seat(const protocol::Message& hello, Time now) {
+  const auto& [header, body] = hello;
+  // The state machine refuses these, with the right status.
+  if (header.session == 0 || protocol::judge_hello(body, machine().offer()) != FrameStatus::ok) {
+    return &engines_.of_session(header.session);
+  }
+  const auto asked = load<protocol::Hello>(body);
+  if (is_draining() && (asked.extensions & protocol::kPooled) != 0) return nullptr;
+
+  protocol::SlotSet freed;
+  Engine* const engine = engines_.seat(header, asked, now, freed);
+  drafter_.reset(freed, now);
+  if (engine == nullptr) {
+    figures_->engines_turned_away.add();
+    log_refusal_("turned away \"{}\", which asked for {} slots: other engines have them, or all {} places",
+                 client_name(asked.name), asked.max_slots, figures_->engines.size());
+    return nullptr;
+  }
+  const auto& session = engine->machine.session();
+  if (session && session->id != header.session && engine->holder != 0) {
+    figures_->takeovers.add();
+    log_refusal_("\"{}\" takes the session from \"{}\", which is still connected; to serve both, raise max_engines",
+                 client_name(asked.name), printable(engine->figures->name(), R"("\)"));
+  }
+  return engine;
+}
+
 /// A session that the drafter does not take is ended, so that the next HELLO starts afresh.
-bool Dispatcher::tell_drafter_of_session(const protocol::SlotSet& slots_to_reset, Time now) {
-  const bool told = call_drafter(now, [&] {
-    reset_slots(slots_to_reset);
-    drafter_->begin_session(machine_.session()->max_model_len, machine_.session()->mode);
-  });
+bool Dispatcher::tell_drafter_of_session(Engine& engine, const protocol::SlotSet& slots_to_reset, Time now) {
+  const StateMachine::Session session = engine.machine.session().value_or(StateMachine::Session{});
+  const bool told =
+      drafter_.reset(slots_to_reset, now) && drafter_.begin_session({session.max_model_len, session.mode}, now);
   told ? health_->session_begun() : health_->session_refused(now);
   if (told) return true;
-  machine_.end_session();
-  ask_drafter_health();
+  engine.machine.end_session();
+  drafter_.check_health();
   return false;
 }
 
-void Dispatcher::ask_drafter_health() {
-  bool healthy = false;
-  call_drafter(Clock::now(), [&] { healthy = drafter_->healthy(); });
-  if (!healthy) health_->reported_unhealthy();
+void Dispatcher::note_holder(Engine& engine, const Request& request, bool by_hello) {
+  // That closes the connection which held the only session. In a shared worker it may be another engine's.
+  if (by_hello && !engines_.is_shared()) transport_->on_hello(request.connection);
+  if (engine.holder == request.connection && !by_hello) return;
+  if (engine.holder != request.connection) {
+    // A connection holds one session, or one peer could keep every place.
+    for (Engine& other : engines_) {
+      if (&other == &engine || other.holder == request.connection) drop_holder(other);
+    }
+    engine.holder = request.connection;
+    transport_->protect(engine.holder);
+    engine.figures->scheme.set(static_cast<std::uint64_t>(request.scheme) + 1);
+  }
+  count_connected();
 }
 
-void Dispatcher::note_holder(const Request& request, bool by_hello) {
-  if (by_hello) transport_->on_hello(request.connection);
-  if (std::exchange(holder_, request.connection) == request.connection) return;
-  transport_->protect(holder_);
-  figures_->engine_scheme.set(static_cast<std::uint64_t>(request.scheme) + 1);
+void Dispatcher::drop_holder(Engine& engine) {
+  if (engine.holder == 0) return;
+  transport_->unprotect(std::exchange(engine.holder, 0));
+  engine.holder_closed_at = Clock::now();
+  engine.figures->scheme.set(0);
 }
 
-void Dispatcher::reset_slots(const protocol::SlotSet& slots) {
-  slots.for_each([this](std::uint32_t slot) { drafter_->reset(slot); });
+void Dispatcher::count_connected() {
+  connected_engines_ = 0;
+  std::size_t pooled = 0;
+  for (Engine& engine : engines_) {
+    const auto& session = engine.machine.session();
+    engine.figures->slots.set(session ? engine.machine.assigned_count() : 0);
+    if (engine.holder == 0) continue;
+    ++connected_engines_;
+    if (session && (session->extensions & protocol::kPooled) != 0) ++pooled;
+  }
+  figures_->pooled_engines.set(pooled);
 }
 
-std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, Bytes body, const Request& request, Time now) {
+std::size_t Dispatcher::begin_session(Engine& engine, const StateMachine::Begun& begun, Bytes body,
+                                      const Request& request, Time now) {
   const auto hello = load<protocol::Hello>(body);
   const Mode mode{hello.sample_mode};
-  if (!tell_drafter_of_session(begun.reset_slots, now)) {
+  engine.figures->set_name(hello.name);
+  if (!tell_drafter_of_session(engine, begun.reset_slots, now)) {
     figures_->counters.internal_errors.add();
     return seal_reply(begun.request, FrameStatus::internal, 0, request.reply);
   }
@@ -142,31 +188,6 @@ std::size_t Dispatcher::begin_session(const StateMachine::Begun& begun, Bytes bo
                begun.reset_slots.empty() ? "resumed" : "began", mode == Mode::sampled ? "sampled" : "greedy",
                to_string(request.scheme));
   return begun.reply_bytes;
-}
-
-std::size_t Dispatcher::draft(const StateMachine::Begun& begun, MutableBytes reply, Time received) {
-  const Batch& batch = machine_.batch();
-  const Time work_began = Clock::now();
-  const bool failed = !call_drafter(injector_.delay() ? Clock::now() : work_began, [&] {
-    reset_slots(begun.reset_slots);
-    if (!batch.entries.empty()) drafter_->step(batch);
-  });
-  const Time now = Clock::now();
-  const StateMachine::Timing timing{clamped_us(now - work_began), clamped_us(now - received)};
-  const StateMachine::Finished finished = machine_.finish(failed, timing, reply);
-  figures_->worker_us.record(timing.total_us);
-
-  if (!batch.entries.empty()) {
-    using Result = DrafterHealth::StepResult;
-    const bool served = finished.failed_entries < batch.entries.size();
-    health_->step_ended(failed ? Result::threw : served ? Result::some_entry_served : Result::every_entry_failed);
-  }
-  if (finished.failed_entries > 0) {
-    if (!failed) log_drafter_("an entry was answered INTERNAL: {}", finished.fault);
-    ask_drafter_health();
-    call_drafter(now, [&] { reset_slots(finished.reset_slots); });
-  }
-  return finished.reply_bytes;
 }
 
 std::size_t Dispatcher::write_stats(const protocol::Header& request, MutableBytes reply) {
@@ -179,15 +200,16 @@ std::size_t Dispatcher::write_stats(const protocol::Header& request, MutableByte
 }
 
 std::size_t Dispatcher::write_spec(const protocol::Header& request, MutableBytes reply) const {
-  const std::string json = protocol::offer_to_json(machine_.offer()).dump();
+  const std::string json = protocol::offer_to_json(machine().offer()).dump();
   copy_bytes(std::as_bytes(std::span(json)), reply.subspan(sizeof request));
   return seal_reply(request, FrameStatus::ok, json.size(), reply);
 }
 
 void Dispatcher::publish() {
-  if (holder_ != 0 && !transport_->is_open(holder_)) {
-    holder_ = 0;
-    figures_->engine_scheme.set(0);
+  for (Engine& engine : engines_) {
+    if (engine.holder == 0 || transport_->is_open(engine.holder)) continue;
+    drop_holder(engine);
+    count_connected();
   }
   if (drafter_stats_wanted_.load(std::memory_order_relaxed) && drafter_stats_wanted_.exchange(false)) {
     fetch_drafter_stats();
@@ -196,7 +218,7 @@ void Dispatcher::publish() {
 
 void Dispatcher::fetch_drafter_stats() {
   std::string json;
-  call_drafter(Clock::now(), [&] { json = drafter_->stats(); });
+  drafter_.call(Clock::now(), [&](Drafter& drafter) { json = drafter.stats(); });
   if (json == drafter_stats_) return;
   const std::lock_guard lock(drafter_stats_mutex_);
   drafter_stats_.swap(json);
@@ -213,8 +235,8 @@ std::string Dispatcher::stats() {
 
 void Dispatcher::log_refused_hello(FrameStatus status, Bytes body) {
   const protocol::Hello hello = protocol::read_hello(body);
-  std::string cause =
-      status == FrameStatus::internal ? "the drafter is restarting" : protocol::explain_refusal(body, machine_.offer());
+  std::string cause = status == FrameStatus::internal ? "the drafter is restarting"
+                                                      : protocol::explain_refusal(body, machine().offer());
   if (cause.empty())
     cause = status == FrameStatus::stale_seq ? "its seq is not above the session's last" : "its session id is 0";
   log_refusal_("refused the HELLO of \"{}\" with {}: {}", client_name(hello.name), to_string(status), cause);

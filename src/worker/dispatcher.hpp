@@ -1,54 +1,59 @@
 #pragma once
 
-#include "base/log.hpp"
-#include "dspark/transport.hpp"
-#include "worker/health.hpp"
-#include "worker/injector.hpp"
+#include "worker/step_queue.hpp"
 
 namespace dspark::worker {
 
-/// Runs one request to completion: state machine, drafter, reply. Only the data thread does, which is all that makes
-/// the worker lock-free and single-inflight.
+/// Takes each request to its engine's state machine, and does what that asks for. Only the data thread does, which is
+/// all that makes the worker lock-free, with one batch in the drafter at a time.
 class Dispatcher {
  public:
+  /// `figures` has a place for each engine. With more than one, `staging` is room in the arena for a step's rows.
   Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, std::string name,
-             Faults faults);
+             Faults faults, MutableBytes staging = {});
 
-  /// Answers the request, or closes its connection.
-  void handle(const Request& request);
-  /// Between requests: publishes what other threads want to know.
+  /// Answers the request or closes its connection, unless it is a STEP. That waits for `take_turn`.
+  void handle(const Request& request, Time now);
+  [[nodiscard]] bool has_steps() const { return !steps_.empty(); }
+  /// Handles the requests that have come meanwhile, and has the drafter serve the steps that wait.
+  void take_turn();
+  /// Between requests: notes which connections have ended, and publishes what other threads want to know.
   void publish();
-  [[nodiscard]] const StateMachine& machine() const { return machine_; }
+  /// The first engine's.
+  [[nodiscard]] const StateMachine& machine() const { return engines_.front().machine; }
 
   /// Any thread may use these.
   Injector& injector() { return injector_; }
   [[nodiscard]] std::string stats();
+  void drain() { steps_.drain(); }
+  [[nodiscard]] bool is_draining() const { return steps_.is_draining(); }
 
  private:
-  template <typename Call>
-  bool call_drafter(Time now, Call call);
-  /// False while it is restarting. If it has restarted, the state machine and the drafter catch up with that.
+  /// False while it is restarting. If it has restarted, the state machines and the drafter catch up with that.
   bool drafter_is_ready(Time now);
-  bool tell_drafter_of_session(const protocol::SlotSet& slots_to_reset, Time now);
-  void ask_drafter_health();
-  void note_holder(const Request& request, bool by_hello);
-  void reset_slots(const protocol::SlotSet& slots);
-  std::size_t begin_session(const StateMachine::Begun& begun, Bytes body, const Request& request, Time now);
-  std::size_t draft(const StateMachine::Begun& begun, MutableBytes reply, Time received);
+  /// Null if the HELLO must be turned away.
+  Engine* seat(const protocol::Message& hello, Time now);
+  bool tell_drafter_of_session(Engine& engine, const protocol::SlotSet& slots_to_reset, Time now);
+  void note_holder(Engine& engine, const Request& request, bool by_hello);
+  void drop_holder(Engine& engine);
+  void count_connected();
+  std::size_t begin_session(Engine& engine, const StateMachine::Begun& begun, Bytes body, const Request& request,
+                            Time now);
   std::size_t write_stats(const protocol::Header& request, MutableBytes reply);
-  std::size_t write_spec(const protocol::Header& request, MutableBytes reply) const;
+  [[nodiscard]] std::size_t write_spec(const protocol::Header& request, MutableBytes reply) const;
   void fetch_drafter_stats();
   void log_refused_hello(FrameStatus status, Bytes body);
 
-  Drafter* drafter_;
+  GuardedDrafter drafter_;
   Transport* transport_;
   Figures* figures_;
   DrafterHealth* health_;
   std::string name_;
-  StateMachine machine_;
+  Engines engines_;
   Injector injector_;
+  StepQueue steps_;
   std::uint64_t incarnation_;
-  ConnectionId holder_ = 0;
+  std::size_t connected_engines_ = 0;
   Time started_ = Clock::now();
 
   std::atomic<bool> drafter_stats_wanted_{true};
@@ -57,7 +62,6 @@ class Dispatcher {
 
   log::Limited log_session_{log::Level::info};
   log::Limited log_refusal_{log::Level::warn};
-  log::Limited log_drafter_{log::Level::error};
 };
 
 }  // namespace dspark::worker

@@ -1,8 +1,11 @@
 // What a worker shows of itself. The data thread writes, and any thread reads without disturbing it.
 #pragma once
 
-#include <string_view>
+#include <bit>
+#include <string>
+#include <vector>
 
+#include "base/bytes.hpp"
 #include "base/counter.hpp"
 
 namespace dspark::worker {
@@ -22,13 +25,51 @@ struct Counters {
   Counter session;
 };
 
+/// Of whoever has one of the worker's places for engines.
+class EngineFigures {
+ public:
+  using Name = std::array<char, 48>;
+
+  /// 0 while nobody has the place.
+  Counter slots;
+  /// The Scheme of the connection that holds its session, plus 1; 0 if that is not open.
+  Counter scheme;
+  Counter steps;
+
+  void set_name(const Name& name) {
+    for (std::size_t i = 0; i < name_.size(); ++i) name_[i].set(std::bit_cast<Words>(name)[i]);
+  }
+  /// As the peer sent it. While it is being set, this may mix two names.
+  [[nodiscard]] std::string name() const {
+    Words words{};
+    for (std::size_t i = 0; i < name_.size(); ++i) words[i] = name_[i].get();
+    const auto name = std::bit_cast<Name>(words);
+    return std::string(unpadded(name));
+  }
+
+ private:
+  using Words = std::array<std::uint64_t, sizeof(Name) / sizeof(std::uint64_t)>;
+  std::array<Counter, Words{}.size()> name_;
+};
+
 struct Figures {
+  explicit Figures(std::size_t max_engines = 1) : engines(max_engines) {}
+
+  [[nodiscard]] bool engine_connected() const {
+    return std::any_of(engines.begin(), engines.end(), [](const auto& engine) { return engine.scheme.get() != 0; });
+  }
+
   Counters counters;
   Histogram worker_us;
   /// Malformed frames of peers that were never admitted. The control thread writes this one.
   Counter malformed_greetings;
-  /// The Scheme of the connection that holds the session, plus 1; 0 if it is not open.
-  Counter engine_scheme;
+  std::vector<EngineFigures> engines;
+  /// Those that are connected and would leave if the worker drained.
+  Counter pooled_engines;
+  /// Sessions taken from an engine that was still connected, and HELLOs that found no room.
+  Counter takeovers, engines_turned_away;
+  /// Steps that shared a batch with another engine's.
+  Counter merged_steps;
 };
 
 /// Calls `visit(name, value, is_failure)` for each counter, by its name in STATS.
@@ -45,6 +86,9 @@ void for_each_counter(const Figures& figures, Visit visit) {
   visit("resets", counters.resets.get(), false);
   visit("verified_rounds", counters.verified_rounds.get(), false);
   visit("accepted_drafts", counters.accepted_drafts.get(), false);
+  visit("takeovers", figures.takeovers.get(), false);
+  visit("engines_turned_away", figures.engines_turned_away.get(), false);
+  visit("merged_steps", figures.merged_steps.get(), false);
   visit("bad_entries", counters.bad_entries.get(), true);
   visit("stale_generation", counters.stale_generation.get(), true);
   visit("failed_entries", counters.failed_entries.get(), true);

@@ -1,4 +1,4 @@
-// The worker's state is one session and, per slot, a generation and a range of positions. No connection owns any of it:
+// An engine's state is one session and, per slot, a generation and a range of positions. No connection owns any of it:
 // the session id and a rising seq decide who may speak. A frame is checked whole before any slot changes, and then
 // each entry stands or falls alone. Nothing here is precious, because the client can replay any window; so whenever
 // it is unsure what the drafter holds, the worker empties the range and says so.
@@ -12,7 +12,15 @@ namespace dspark::worker {
 using protocol::Op;
 
 StateMachine::StateMachine(protocol::Offer offer, std::string_view name, Counters& counters)
-    : offer_(std::move(offer)), geometry_(offer_.spec.geometry), name_(name), counters_(&counters), reply_(geometry_) {}
+    : offer_(std::move(offer)), geometry_(offer_.spec.geometry), name_(name), counters_(&counters), reply_(geometry_) {
+  assign_slots(protocol::SlotSet::first(geometry_.max_slots));
+}
+
+void StateMachine::assign_slots(const protocol::SlotSet& slots) {
+  assigned_ = slots;
+  assigned_count_ = 0;
+  slots.for_each([this](std::uint32_t slot) { drafter_slot_[assigned_count_++] = static_cast<std::uint8_t>(slot); });
+}
 
 StateMachine::Begun StateMachine::begin(const std::optional<protocol::Message>& message, MutableBytes reply,
                                         bool drafter_restarting) {
@@ -71,11 +79,11 @@ FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
   const bool keeps_slots = same_session && hello.window == geometry_.window;
   if (!keeps_slots) {
     slots_.fill({});
-    begun.reset_slots = protocol::SlotSet::first(offer_.spec.geometry.max_slots);
+    begun.reset_slots = assigned_;
   }
   windows_kept_ = keeps_slots && !session_->lost_windows;
   geometry_.window = hello.window;
-  geometry_.max_slots = offer_.max_slots(hello.extensions);
+  geometry_.max_slots = std::min(offer_.max_slots(hello.extensions), assigned_count_);
   session_ = {request_.session, request_.seq, hello.max_model_len, Mode{hello.sample_mode},
               hello.extensions & protocol::kAllExtensions};
   begun.in_session = true;
@@ -88,7 +96,7 @@ FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
   protocol::SlotSet{{load<std::uint32_t>(body)}}.for_each([&](std::uint32_t slot) {
     if (slot >= geometry_.max_slots) return;
     slots_[slot] = {};
-    begun.reset_slots.insert(slot);
+    begun.reset_slots.insert(drafter_slot_[slot]);
   });
   counters_->resets.add();
   return FrameStatus::ok;
@@ -106,7 +114,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   step_.released.for_each([&](std::uint32_t slot) {
     if (slot >= geometry_.max_slots) return;
     slots_[slot].range = {};
-    begun.reset_slots.insert(slot);
+    begun.reset_slots.insert(drafter_slot_[slot]);
   });
 
   const bool margins = (step_.head.flags & protocol::kMargins) != 0 && offer_.spec.offers_margins;
@@ -147,7 +155,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
 
   if (slot.generation != entry.generation || (entry.flags & protocol::kNewGeneration) != 0) {
     slot = {entry.generation, {}};
-    reset_slots.insert(entry.slot);
+    reset_slots.insert(drafter_slot_[entry.slot]);
   } else if (entry.verified > 0 && entry.row_count > 0 && entry.row_count - 1 <= entry.verified) {
     counters_->verified_rounds.add();
     counters_->accepted_drafts.add(entry.row_count - 1);
@@ -166,7 +174,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   Entry& added = batch_entries_[place] = {.range = slots_[entry.slot].range,
                                           .first_pos = entry.anchor_pos - entry.row_count,
                                           .anchor_pos = entry.anchor_pos,
-                                          .slot = entry.slot,
+                                          .slot = drafter_slot_[entry.slot],
                                           .first_row = first_row,
                                           .row_count = entry.row_count,
                                           .wanted = entry.drafts_wanted(geometry_.num_spec),
@@ -215,7 +223,7 @@ void StateMachine::spread_results() {
   if (!fault.empty()) {
     protocol::clear(reply_.drafts_of(index));
     answer.status = EntryStatus::internal;
-    slots_[entry.slot].range = {};
+    slots_[step_.entries[index].slot].range = {};
     finished.reset_slots.insert(entry.slot);
     ++finished.failed_entries;
     finished.fault = fault;

@@ -31,7 +31,7 @@ class StateMachine {
     std::size_t reply_bytes = 0;
     /// The message belongs to the session, so its connection is now the holder.
     bool in_session = false;
-    /// The slots that the drafter must forget first.
+    /// The drafter's slots that it must forget first.
     protocol::SlotSet reset_slots;
   };
   struct Timing {
@@ -52,11 +52,17 @@ class StateMachine {
   /// With `drafter_restarting`, HELLO and STEP are answered INTERNAL and change nothing.
   Begun begin(const std::optional<protocol::Message>& message, MutableBytes reply, bool drafter_restarting = false);
   [[nodiscard]] const Batch& batch() const { return batch_; }
+  /// The batch's own. The caller may take rows off their fronts, once the drafter has stored them.
+  std::span<Entry> batch_entries() { return std::span(batch_entries_).first(batch_.entries.size()); }
   Finished finish(bool drafter_failed, Timing timing, MutableBytes reply);
 
   /// The drafter has restarted with this spec, of the same geometry. The session ends if it rested on the old one.
   void forget_windows(const Spec& spec);
   void end_session() { session_.reset(); }
+  /// Limits the next session to these of the drafter's slots, which it knows as 0, 1 and so on. At first it has all.
+  void assign_slots(const protocol::SlotSet& slots);
+  [[nodiscard]] const protocol::SlotSet& assigned_slots() const { return assigned_; }
+  [[nodiscard]] std::uint32_t assigned_count() const { return assigned_count_; }
 
   struct Session {
     std::uint32_t id = 0;
@@ -100,6 +106,9 @@ class StateMachine {
   Counters* counters_;
   std::optional<Session> session_;
   std::array<Slot, kMaxExtendedSlots> slots_;
+  protocol::SlotSet assigned_;
+  std::uint32_t assigned_count_ = 0;
+  std::array<std::uint8_t, kMaxExtendedSlots> drafter_slot_{};
 
   /// Of the last HELLO that was accepted.
   bool windows_kept_ = false;

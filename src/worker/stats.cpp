@@ -13,7 +13,17 @@ std::string render_stats(const Figures& figures, std::string_view name, Duration
 
   const Counters& counters = figures.counters;
   stats["worker"] = name;
-  stats["session"] = counters.session.get() == 0 ? json() : json(counters.session.get());
+  // Whoever knows a session's id can speak in it, so engines that share a worker are not told each other's.
+  stats["session"] = counters.session.get() == 0 || figures.engines.size() > 1 ? json() : json(counters.session.get());
+  stats["pooled_engines"] = figures.pooled_engines.get();
+  stats["engines"] = json::array();
+  for (const EngineFigures& engine : figures.engines) {
+    if (engine.slots.get() == 0) continue;
+    stats["engines"].push_back({{"name", engine.name()},
+                                {"slots", engine.slots.get()},
+                                {"steps", engine.steps.get()},
+                                {"connected", engine.scheme.get() != 0}});
+  }
   stats["uptime_s"] = static_cast<double>(whole_ms(uptime)) / 1000;
   stats["worker_us_p50"] = figures.worker_us.quantile(0.5);
   stats["worker_us_p99"] = figures.worker_us.quantile(0.99);

@@ -9,8 +9,12 @@
 namespace dspark::worker {
 namespace {
 
-void validate(const Spec& spec) {
+void validate(const Spec& spec, std::size_t max_engines) {
   spec.geometry.validate();
+  if (max_engines > spec.geometry.max_slots) {
+    throw SettingError({"max_engines", "max_slots"}, fmt::format("{} engines cannot share {} slots; raise max_slots",
+                                                                 max_engines, spec.geometry.max_slots));
+  }
   if (spec.max_model_len == 0)
     throw SettingError({"max_model_len"}, "max_model_len is 0; give the highest position that engines use");
   if (!spec.offers_greedy && !spec.offers_sampling)
@@ -48,12 +52,16 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, Drafter
                std::optional<unsigned> cpu, Faults faults)
     : transport_(&transport) {
   const Spec spec = drafter.spec();
-  validate(spec);
+  validate(spec, figures.engines.size());
   check_options(name, cpu);
   const MessageLimits limits = message_limits(spec.geometry);
-  arena_ = make_arena(transport.arena_bytes(limits));
+  // The transport's buffers, and then room for the rows of a merged batch.
+  const std::size_t transport_bytes = transport.arena_bytes(limits);
+  const std::size_t staging_bytes = figures.engines.size() > 1 ? spec.geometry.max_rows * spec.geometry.row_bytes() : 0;
+  arena_ = make_arena(transport_bytes + staging_bytes);
   drafter.prepare(arena_);
-  dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults));
+  dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults),
+                                             arena_.bytes.subspan(transport_bytes, staging_bytes));
   transport.open(limits, arena_);
   thread_ = start_thread("dspark-data", [this](const std::stop_token& stop) { run(stop); });
   if (cpu) pin(thread_, *cpu);
@@ -68,7 +76,10 @@ Worker::~Worker() {
 void Worker::run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     dispatcher_->publish();
-    if (const auto request = transport_->receive()) dispatcher_->handle(*request);
+    if (!dispatcher_->has_steps()) {
+      if (const auto request = transport_->receive()) dispatcher_->handle(*request, Clock::now());
+    }
+    if (dispatcher_->has_steps()) dispatcher_->take_turn();
   }
   transport_->shut_down();
 }

@@ -253,14 +253,19 @@ TEST_F(Recovery, AMismatchDisablesTheClientAndSaysWhy) {
 }
 
 TEST(Backoff, DoublesFrom50MsTo2SWithJitterAndStartsAgainAfterASession) {
-  client::Connector connector(
-      {}, []() -> transport::Dialed { throw std::runtime_error("refused"); }, 1);
+  struct Refusing : client::Network {
+    std::vector<std::string> find_workers() override { return {"nowhere"}; }
+    transport::Dialed dial(const std::string& /*endpoint*/, Duration /*timeout*/) override {
+      throw std::runtime_error("refused");
+    }
+  } network;
+  client::Connector connector({}, network, 1);
   for (int outage = 0; outage < 2; ++outage) {
-    connector.take_over({});
+    connector.take_over({}, {});
     EXPECT_EQ(connector.pause(), 0ms);
     std::set<Duration> pauses;
     for (const int longest_ms : {50, 100, 200, 400, 800, 1600, 2000, 2000, 2000}) {
-      connector.attempt();
+      connector.attempt({});
       const Duration pause = connector.pause();
       EXPECT_LE(pause, longest_ms * 1000us);
       EXPECT_GE(pause, longest_ms * 750us);

@@ -84,8 +84,7 @@ SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed,
       mode_(options.mode),
       dice_(seed),
       census_(&census),
-      connector_(
-          options, [this] { return dial(); }, seed),
+      connector_(options, *this, seed),
       drafter_(std::make_unique<UnreliableDrafter>(*this)) {
   log::set_level("off");
   worker_ = std::make_unique<DirectWorker>(*drafter_);
@@ -136,26 +135,24 @@ void SimulatedWorld::advance(Duration span) {
   if (now_ < next_attempt_) return;
   last_attempt_ = now_;
   ready_at_ = worker_busy_until_;
-  client::Connector::Attempt attempt = connector_.attempt();
+  client::Connector::Attempt attempt = connector_.attempt(now_);
   ready_ = std::move(attempt.session);
-  gave_up_ = attempt.fatal;
-  next_attempt_ = ready_.link || gave_up_ ? kNever : now_ + connector_.pause();
+  disabled_ = attempt.fatal;
+  next_attempt_ = ready_.link || disabled_ ? kNever : now_ + connector_.pause();
 }
 
 void SimulatedWorld::reconnect(client::Session session, std::string_view /*why*/) {
   if (session.id == 0) ++(*census_)["stale generation"];
-  connector_.take_over(std::move(session));
+  connector_.take_over(std::move(session), now_);
   next_attempt_ = last_attempt_ + connector_.pause();
 }
-
-void SimulatedWorld::give_up(client::Session /*session*/, FrameStatus /*status*/) { gave_up_ = true; }
 
 void SimulatedWorld::send(transport::Link& link, Time /*deadline*/) {
   to_send_ = &link;
   send_at_ = now_ + transit_time("send is late");
 }
 
-transport::Dialed SimulatedWorld::dial() {
+transport::Dialed SimulatedWorld::dial(const std::string& /*endpoint*/, Duration /*timeout*/) {
   if (now_ < worker_back_at_) throw std::runtime_error("refused");
   ++(*census_)["connections"];
   return {std::make_unique<Link>(*this, client::link_shape(spec_.geometry, {}).limits), "simulated"};

@@ -39,7 +39,7 @@ struct Conditions {
   bool cannot_draft = false;
 };
 
-class SimulatedWorld final : public client::Background {
+class SimulatedWorld final : public client::Background, private client::Network {
  public:
   SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census);
 
@@ -56,9 +56,9 @@ class SimulatedWorld final : public client::Background {
   [[nodiscard]] bool flipped_a_bit() const { return flipped_a_bit_; }
 
   void reconnect(client::Session session, std::string_view why) override;
-  void give_up(client::Session session, FrameStatus status) override;
+  void close(client::Session /*session*/) override {}
   client::Session take_session() override { return now_ >= ready_at_ ? std::exchange(ready_, {}) : client::Session{}; }
-  [[nodiscard]] bool gave_up() const override { return gave_up_; }
+  [[nodiscard]] bool is_disabled() const override { return disabled_; }
   void send(transport::Link& link, Time deadline) override;
   bool withdraw_send() override { return std::exchange(to_send_, nullptr) != nullptr; }
   [[nodiscard]] bool is_sending() const override { return to_send_ != nullptr; }
@@ -81,7 +81,8 @@ class SimulatedWorld final : public client::Background {
 
   bool mishap(std::string_view name, std::int64_t one_in);
   Duration transit_time(std::string_view name_if_late);
-  transport::Dialed dial();
+  std::vector<std::string> find_workers() override { return {"simulated"}; }
+  transport::Dialed dial(const std::string& endpoint, Duration timeout) override;
   void carry(Request request);
   void deliver(const Request& request);
   Message answer(Bytes message);
@@ -101,7 +102,7 @@ class SimulatedWorld final : public client::Background {
   Time next_attempt_;
   Time ready_at_;
   client::Session ready_;
-  bool gave_up_ = false;
+  bool disabled_ = false;
   transport::Link* to_send_ = nullptr;
   Time send_at_;
 

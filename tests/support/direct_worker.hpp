@@ -15,7 +15,8 @@ class DirectWorker final : private Transport {
 
   /// Gives the reply, which is valid until the next call.
   Bytes answer(Bytes message) {
-    dispatcher_.handle({1, Scheme::custom, message, reply_});
+    dispatcher_.handle({1, Scheme::custom, message, reply_}, {});
+    while (dispatcher_.has_steps()) dispatcher_.take_turn();
     return Bytes(reply_).first(reply_bytes_);
   }
 

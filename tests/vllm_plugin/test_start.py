@@ -61,8 +61,8 @@ def test_a_drafter_for_another_target():
         configure(speculative_config(other))
 
 
-def test_data_parallel_engines_would_share_one_session(worker):
-    with pytest.raises(ValueError, match="a worker serves one engine"):
+def test_data_parallelism(worker):
+    with pytest.raises(ValueError, match="run the engines apart"):
         configure(speculative_config(worker), data_parallel_size=2)
 
 

@@ -14,8 +14,9 @@ void require_echo(Link& link, const Deadline& deadline) {
 
 }  // namespace
 
-Dialer::Dialer(std::string_view endpoint, const LinkShape& shape)
+Dialer::Dialer(std::string_view endpoint, const LinkShape& shape, std::shared_ptr<const Key> key)
     : endpoint_(Endpoint::parse(endpoint)), shape_(shape) {
+  endpoint_.key = std::move(key);
   shape_.limits = {endpoint_.max_request_bytes.value_or(shape.limits.request_bytes),
                    endpoint_.max_reply_bytes.value_or(shape.limits.reply_bytes)};
   for (const Medium& medium : media()) {

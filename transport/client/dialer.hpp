@@ -15,7 +15,7 @@ struct Dialed {
 class Dialer {
  public:
   /// Throws ConfigError for a bad endpoint.
-  Dialer(std::string_view endpoint, const LinkShape& shape);
+  Dialer(std::string_view endpoint, const LinkShape& shape, std::shared_ptr<const Key> key = nullptr);
 
   /// Throws std::runtime_error with the cause.
   Dialed dial(Duration timeout, int cancel_fd = -1);

@@ -18,9 +18,7 @@ int try_connect(int fd, const Endpoint& endpoint, const SocketAddress& address, 
   return error == 0 && SocketAddress::local_of(fd).text() == address.text() ? ECONNREFUSED : error;
 }
 
-}  // namespace
-
-Socket connect_socket(const Endpoint& endpoint, const Deadline& deadline) {
+Socket connect_in_clear(const Endpoint& endpoint, const Deadline& deadline) {
   int error = 0;
   const std::vector<SocketAddress> addresses = endpoint.worker.resolve();
   auto left = std::ssize(addresses);
@@ -35,13 +33,37 @@ Socket connect_socket(const Endpoint& endpoint, const Deadline& deadline) {
   throw std::runtime_error(errno_text(error) + (error == ECONNREFUSED ? " (is the worker running there?)" : ""));
 }
 
+/// False if the worker refuses this secret, or does not have it.
+bool prove_key(const Socket& socket, const Deadline& deadline) {
+  for (;;) {
+    const Tls::Handshake state = socket.tls()->shake_hands();
+    if (state == Tls::Handshake::done || state == Tls::Handshake::failed) return state == Tls::Handshake::done;
+    if (!deadline.wait_for(
+            {socket.fd(), static_cast<short>(state == Tls::Handshake::wants_read ? POLLIN : POLLOUT), 0})) {
+      throw std::runtime_error("the TLS handshake got no answer in time (does the worker have a key?)");
+    }
+  }
+}
+
+}  // namespace
+
+Socket connect_socket(const Endpoint& endpoint, const Deadline& deadline) {
+  if (!endpoint.key) return connect_in_clear(endpoint, deadline);
+  for (std::size_t secret = 0; secret < endpoint.key->secret_count(); ++secret) {
+    Socket socket = connect_in_clear(endpoint, deadline);
+    if (socket.secure(endpoint.key->connect(socket.fd(), secret)) && prove_key(socket, deadline)) return socket;
+  }
+  throw std::runtime_error("the worker has another key, or none; give both the same key file");
+}
+
 ofl::Hello shake_hands(const Socket& socket, const ofl::Handshake& hello, const Deadline& deadline) {
   if (!socket.send_whole(bytes_of(hello))) throw std::runtime_error("the worker closed the connection");
   ofl::Handshake ack;
   for (MutableBytes missing = std::as_writable_bytes(std::span(&ack, 1)); !missing.empty();) {
     if (!deadline.wait_for({socket.fd(), POLLIN, 0})) throw std::runtime_error("the ofl hello got no answer in time");
     const auto bytes = socket.receive_some(missing);
-    if (!bytes) throw std::runtime_error("the worker closed the connection at the ofl hello (see its log)");
+    if (!bytes)
+      throw std::runtime_error("the worker closed the connection at the ofl hello (see its log; it may need a key)");
     missing = missing.subspan(*bytes);
   }
   if (!ack.header.is(ofl::Kind::hello_ack)) throw std::runtime_error("the peer does not speak ofl");

@@ -24,17 +24,18 @@ std::optional<Event> Channel::next_event() const {
   const Bytes sent(static_cast<const std::byte*>(raw->param.conn.private_data), raw->param.conn.private_data_len);
   if (sent.size() < sizeof(ConnectData) || load<ConnectData>(sent).magic != ConnectData{}.magic) return event;
   event.data = load<ConnectData>(sent);
+  if (sent.size() >= sizeof(Greeting)) event.proof = load<Greeting>(sent).proof;
   if (event.type == RDMA_CM_EVENT_REJECTED && sent.size() >= sizeof(Rejection)) {
     event.reason = printable(unpadded(load<Rejection>(sent).reason));
   }
   return event;
 }
 
-rdma_conn_param connection_parameters(const ConnectData& data, std::uint32_t queue_pair_number) {
+rdma_conn_param connection_parameters(const Greeting& greeting, std::uint32_t queue_pair_number) {
   rdma_conn_param parameters{};
   parameters.qp_num = queue_pair_number;
-  parameters.private_data = &data;
-  parameters.private_data_len = sizeof data;
+  parameters.private_data = &greeting;
+  parameters.private_data_len = sizeof greeting;
   parameters.retry_count = 7;
   parameters.rnr_retry_count = 7;
   return parameters;

@@ -6,6 +6,7 @@
 
 #include "base/bytes.hpp"
 #include "dspark/transport.hpp"
+#include "transport/rdma/tokens.hpp"
 #include "transport/rdma/verbs.hpp"
 
 namespace dspark::transport::cm {
@@ -19,6 +20,12 @@ struct ConnectData {
   std::uint32_t mtu = 0;
 };
 static_assert(sizeof(ConnectData) == 16);
+
+/// What a request or its answer carries. Without a key the proof is zeros, and may be missing.
+struct Greeting {
+  ConnectData data;
+  Proof proof{};
+};
 
 struct Rejection {
   ConnectData data;
@@ -34,6 +41,7 @@ struct Event {
   /// Nothing if the peer is not one of ours.
   std::optional<ConnectData> data;
   std::string reason;
+  Proof proof{};
 };
 
 class Channel {
@@ -51,7 +59,7 @@ class Channel {
 };
 
 /// The parameters of a request or an acceptance. They point to `data`.
-rdma_conn_param connection_parameters(const ConnectData& data, std::uint32_t queue_pair_number);
+rdma_conn_param connection_parameters(const Greeting& greeting, std::uint32_t queue_pair_number);
 
 /// A hint, which old kernels do not know.
 template <typename T>

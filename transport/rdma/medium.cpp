@@ -35,7 +35,7 @@ class OptionalRdma final : public Acceptor {
   }
 
   std::unique_ptr<Connection> accept(const GreetedPeer& peer) override {
-    if (!peer.hello || peer.hello->backend != ofl::Backend::rdma) return nullptr;
+    if (!peer.hello || peer.hello->backend == ofl::Backend::tcp) return nullptr;
     if (!verbs_) throw std::runtime_error("RDMA is off on this worker; use o1tcp://");
     return verbs_->accept(peer);
   }

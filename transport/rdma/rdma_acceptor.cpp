@@ -46,6 +46,10 @@ class VerbsAcceptor final : public Acceptor {
 
   std::unique_ptr<Connection> accept(const GreetedPeer& peer) override {
     if (!peer.hello) return nullptr;
+    if (peer.hello->backend == ofl::Backend::rdma_token) {
+      issue_token(*peer.socket, *peer.hello);
+      return nullptr;
+    }
     const GidChoice local =
         domains_.find_gid(SocketAddress::local_of(peer.socket->fd()).ip(), options_.rdma_device, options_.gid_index);
     return make_ofl_rdma_connection(*peer.socket, peer.address, *peer.hello, domains_.named(local.port.device), local,
@@ -76,6 +80,13 @@ class VerbsAcceptor final : public Acceptor {
     /// Null while the address or its device is gone.
     Owned<rdma_cm_id> id;
   };
+
+  void issue_token(Socket& socket, const ofl::Hello& asked) {
+    if (socket.tls() == nullptr) throw std::runtime_error("this worker has no key, so it issues no token");
+    ofl::Handshake grant = ofl::make_grant(asked);
+    store(std::as_writable_bytes(std::span(grant.hello.text)), 0, tokens_.issue(Clock::now()));
+    std::ignore = std::exchange(socket, {}).send_whole(bytes_of(grant));
+  }
 
   /// Registering takes long and may fail, so it is done before any peer asks.
   void register_for_wildcard() {
@@ -155,13 +166,15 @@ class VerbsAcceptor final : public Acceptor {
     try {
       if (!allow_.allows(peer.ip())) throw std::runtime_error("it is in no allowed network");
       if (!event.data) throw std::runtime_error("it is not an rdma:// client of this protocol");
+      const auto proof = options_.key_file.empty() ? Proof{} : tokens_.redeem(event.proof, Clock::now());
+      if (!proof) throw std::runtime_error("it has no token; give it this worker's key file");
       const MessageLimits asked = event.data->limits;
       if (asked.request_bytes > limits_.request_bytes || asked.reply_bytes > limits_.reply_bytes) {
         throw std::runtime_error(fmt::format("max_req={} and max_resp={} exceed this worker's {} and {}",
                                              asked.request_bytes, asked.reply_bytes, limits_.request_bytes,
                                              limits_.reply_bytes));
       }
-      return make_cm_connection(id, peer.text(), *event.data, domain_for(*id), options_.traffic_class);
+      return make_cm_connection(id, peer.text(), *event.data, *proof, domain_for(*id), options_.traffic_class);
     } catch (const std::runtime_error& error) {
       log_refusal_("refused rdma://{}: {}", peer.text(), error.what());
       const cm::Rejection rejection{{.limits = limits_}, padded<sizeof cm::Rejection::reason>(error.what())};
@@ -182,6 +195,7 @@ class VerbsAcceptor final : public Acceptor {
 
   NetworkOptions options_;
   AllowList allow_;
+  Tokens tokens_;
   MessageLimits limits_;
   std::optional<cm::Channel> channel_;
   std::vector<Listener> listeners_;

@@ -100,9 +100,9 @@ class OflConnection final : public RdmaConnection {
 
 class CmConnection final : public RdmaConnection {
  public:
-  CmConnection(Owned<rdma_cm_id>& request, const std::string& peer, const cm::ConnectData& asked,
+  CmConnection(Owned<rdma_cm_id>& request, const std::string& peer, const cm::ConnectData& asked, const Proof& proof,
                std::shared_ptr<const Domain> domain, std::uint8_t traffic_class)
-      : RdmaConnection(Scheme::rdma, peer, std::move(domain)), granted_(asked.limits) {
+      : RdmaConnection(Scheme::rdma, peer, std::move(domain)), granted_(asked.limits), proof_(proof) {
     pair().connect(*request, asked.mtu, traffic_class);
     id_ = std::move(request);
     id_->context = static_cast<Connection*>(this);
@@ -122,7 +122,7 @@ class CmConnection final : public RdmaConnection {
  private:
   void on_start() override {
     post_receive();
-    const cm::ConnectData data{.limits = granted_, .mtu = pair().mtu()};
+    const cm::Greeting data{{.limits = granted_, .mtu = pair().mtu()}, proof_};
     rdma_conn_param parameters = cm::connection_parameters(data, pair().number());
     check(rdma_core().rdma_accept(id_.get(), &parameters), "rdma_accept");
   }
@@ -137,6 +137,7 @@ class CmConnection final : public RdmaConnection {
   }
 
   MessageLimits granted_;
+  Proof proof_;
   Owned<rdma_cm_id> id_;
 };
 
@@ -149,9 +150,9 @@ std::unique_ptr<Connection> make_ofl_rdma_connection(Socket& socket, const std::
 }
 
 std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id>& request, const std::string& peer,
-                                               const cm::ConnectData& asked, std::shared_ptr<const Domain> domain,
-                                               std::uint8_t traffic_class) {
-  return std::make_unique<CmConnection>(request, peer, asked, std::move(domain), traffic_class);
+                                               const cm::ConnectData& asked, const Proof& proof,
+                                               std::shared_ptr<const Domain> domain, std::uint8_t traffic_class) {
+  return std::make_unique<CmConnection>(request, peer, asked, proof, std::move(domain), traffic_class);
 }
 
 }  // namespace dspark::transport

@@ -17,7 +17,7 @@ std::unique_ptr<Connection> make_ofl_rdma_connection(Socket& socket, const std::
 
 /// The same for a request, which it accepts when it is started. The id's context then points to the connection.
 std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id>& request, const std::string& peer,
-                                               const cm::ConnectData& asked, std::shared_ptr<const Domain> domain,
-                                               std::uint8_t traffic_class);
+                                               const cm::ConnectData& asked, const Proof& proof,
+                                               std::shared_ptr<const Domain> domain, std::uint8_t traffic_class);
 
 }  // namespace dspark::transport

@@ -88,6 +88,11 @@ class RdmaLinkFactory final : public LinkFactory {
     return setup;
   }
 
+  [[nodiscard]] Token fetch_token(const Deadline& deadline) const {
+    const ofl::Handshake ask = ofl::make_hello(ofl::Backend::rdma_token, shape_.service, shape_.limits, {});
+    return load<Token>(bytes_of(shake_hands(connect_socket(endpoint_, deadline), ask, deadline).text));
+  }
+
   std::unique_ptr<Link> dial_cm(Deadline deadline) {
     RdmaLink::SetupChannel setup = find_route(deadline);
     rdma_cm_id& id = *setup.id;
@@ -95,13 +100,17 @@ class RdmaLinkFactory final : public LinkFactory {
     QueuePair& pair = link->pair();
     pair.bind(id);
     link->post_receive();
-    const cm::ConnectData data{.limits = shape_.limits, .mtu = pair.mtu()};
+    const Token token = endpoint_.key ? fetch_token(deadline) : Token{};
+    const cm::Greeting data{{.limits = shape_.limits, .mtu = pair.mtu()}, token.clients};
     rdma_conn_param parameters = cm::connection_parameters(data, pair.number());
     check(rdma_core().rdma_connect(&id, &parameters), "rdma_connect");
 
     const cm::Event answer = await(*link->setup().channel, {RDMA_CM_EVENT_CONNECT_RESPONSE, RDMA_CM_EVENT_ESTABLISHED},
                                    "connecting", deadline);
     if (!answer.data) throw std::runtime_error("the peer is not an rdma:// worker");
+    if (endpoint_.key && !secrets_equal(answer.proof, token.workers)) {
+      throw std::runtime_error("the peer that answered is not the worker that has the key");
+    }
     // iWARP has connected the queue pair by itself.
     if (answer.type == RDMA_CM_EVENT_ESTABLISHED) return link;
     pair.connect(id, answer.data->mtu, endpoint_.traffic_class);

@@ -40,7 +40,7 @@ class Acceptor {
   virtual Offer offer(const SocketAddress& address) = 0;
 
   /// Takes the peer's socket, or gives null if its greeting is for another medium. To refuse the peer, it leaves the
-  /// socket and throws the reason.
+  /// socket and throws the reason. If it takes the socket and gives null, it has served the peer in full.
   virtual std::unique_ptr<Connection> accept(const GreetedPeer& peer) = 0;
 
   /// For a medium with listeners of its own: `handle_events` is due when the descriptor is readable or the time has

@@ -82,6 +82,8 @@ void Admission::accept_from(const Socket& listener) {
     if (fd && setup_.allow.allows(peer.ip())) {
       ungreeted_.push_back({Socket(std::move(fd)), peer.text(), Clock::now() + kAdmissionLimit,
                             Greeting(setup_.service, setup_.limits.request_bytes)});
+      if (setup_.key && !ungreeted_.back().socket.secure(setup_.key->accept(ungreeted_.back().socket.fd())))
+        ungreeted_.pop_back();
     } else if (fd) {
       log_refusal_("refused {}: it is in no allowed network", peer.text());
     } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
@@ -109,6 +111,8 @@ bool Admission::read_greeting(UnadmittedPeer& peer) {
   for (int i = 0; i < kReadsPerTurn; ++i) {
     const auto space = MutableBytes(scratch_).first(std::min(scratch_.size(), greeting.wanted_bytes()));
     const auto bytes = peer.socket.receive_some(space);
+    if (!bytes && peer.socket.is_in_handshake())
+      log_refusal_("refused {}: it did not prove that it has the key", peer.address);
     if (!bytes || *bytes == 0) return bytes.has_value();
     switch (greeting.feed(space.first(*bytes))) {
       case Greeting::Verdict::undecided:
@@ -146,6 +150,7 @@ void Admission::hand_to_acceptors(const GreetedPeer& peer) {
   try {
     for (const auto& acceptor : *setup_.acceptors) {
       if (auto connection = acceptor->accept(peer)) return queue_for_seat(std::move(connection));
+      if (peer.socket->fd() < 0) return;
     }
     refuse("this worker does not serve what it asks for");
   } catch (const std::exception& error) {

@@ -21,6 +21,8 @@ class Admission {
     Service service;
     MessageLimits limits;
     AllowList allow;
+    /// With one, a peer can greet only inside TLS.
+    std::shared_ptr<const Key> key;
     std::vector<Socket> listeners;
     std::vector<Seat> seats;
     Handover* handover = nullptr;

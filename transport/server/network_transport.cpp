@@ -7,7 +7,7 @@
 namespace dspark::transport {
 namespace {
 
-constexpr std::uint32_t kMaxConnections = 64;
+constexpr std::uint32_t kMaxConnections = 128;
 
 std::size_t buffer_bytes(std::uint32_t limit_bytes) { return round_up(limit_bytes + Seat::kSpareBytes, page_bytes()); }
 
@@ -21,10 +21,10 @@ NetworkOptions validated(NetworkOptions options) {
   if (options.listen.empty()) throw SettingError({"listen"}, "there is no address to listen on; give a HOST:PORT");
   for (const std::string& text : options.listen) {
     for (const SocketAddress& address : HostPort::parse(text).resolve()) {
-      if (!address.is_wildcard() || !options.allow.empty()) continue;
+      if (!address.is_wildcard() || !options.allow.empty() || !options.key_file.empty()) continue;
       throw SettingError({"listen", "allow"},
                          fmt::format("{} is open to every network and the protocol has no authentication; "
-                                     "listen on one address, or name the networks to allow",
+                                     "listen on one address, name the networks to allow, or give a key",
                                      text));
     }
   }
@@ -68,6 +68,7 @@ std::vector<Socket> bind_listeners(const NetworkOptions& options) {
 
 void check_options(const NetworkOptions& options) {
   std::ignore = AllowList(options.allow);
+  std::ignore = Key::load(options.key_file);
   bind_listeners(validated(options));
 }
 
@@ -79,6 +80,7 @@ NetworkTransport::NetworkTransport(NetworkOptions options, const Service& servic
     : options_(validated(std::move(options))),
       service_(service),
       allow_(options_.allow),
+      key_(Key::load(options_.key_file)),
       acceptors_(make_acceptors(options_)),
       handover_(options_.max_connections),
       poller_(handover_, acceptors_, options_.spin) {}
@@ -116,8 +118,8 @@ void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
   if (!locked && !(lock_in_memory(arena.bytes) && lock_in_memory(reply_buffers_.bytes()))) {
     log::warn("the buffers may be swapped out: {}", memlock_advice(locked_bytes(limits, options_.max_connections)));
   }
-  admission_.emplace(
-      Admission::Setup{service_, limits, allow_, std::move(listeners), std::move(seats), &handover_, &acceptors_});
+  admission_.emplace(Admission::Setup{service_, limits, allow_, key_, std::move(listeners), std::move(seats),
+                                      &handover_, &acceptors_});
 }
 
 void NetworkTransport::shut_down() {

@@ -18,6 +18,9 @@ class NetworkTransport final : public Transport {
 
   std::optional<Request> receive() override { return poller_.receive(); }
   void send(std::size_t bytes) override { poller_.send(bytes); }
+  std::optional<Request> poll() override { return poller_.poll(); }
+  void answer(ConnectionId connection, std::size_t bytes) override { poller_.answer(connection, bytes); }
+  void unprotect(ConnectionId connection) override { poller_.unprotect(connection); }
   void close(ConnectionId connection) override { poller_.close(connection); }
   void wake() override { poller_.wake(); }
   void on_hello(ConnectionId connection) override { poller_.on_hello(connection); }
@@ -33,6 +36,7 @@ class NetworkTransport final : public Transport {
   NetworkOptions options_;
   Service service_;
   AllowList allow_;
+  std::shared_ptr<const Key> key_;
   std::uint16_t port_ = 0;
   std::vector<std::string> endpoints_;
   // Each of these may use the ones before it.

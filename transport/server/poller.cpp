@@ -41,26 +41,58 @@ std::optional<Request> Poller::receive() {
       armed = !armed;
     }
     if (activity != Activity::request) continue;
-
-    received_at_ = now_;
-    const Seated& each = seated_[current_];
-    const MutableBytes reply = reply_space(*each.connection);
-    if (!incoming.is_echo) return Request{each.id, each.connection->scheme(), incoming.message, reply};
-    const Bytes echo = incoming.message.first(std::min(incoming.message.size(), reply.size()));
-    copy_bytes(echo, reply);
-    send(echo.size());
+    if (std::optional<Request> request = take_request(incoming)) return request;
   }
 }
 
-void Poller::send(std::size_t reply_bytes) {
+std::optional<Request> Poller::poll() {
+  // A large request takes many reads. It gets a few, and the rest after the next turn of the drafter.
+  constexpr int kMaxPasses = 16;
+  for (int pass = 0; pass < kMaxPasses; ++pass) {
+    now_ = Clock::now();
+    begin_pass();
+    make_room();
+    retire_ended();
+    take_newcomers();
+    Incoming incoming;
+    const Activity activity = poll_all(incoming);
+    if (activity == Activity::none) break;
+    if (activity != Activity::request) continue;
+    if (std::optional<Request> request = take_request(incoming)) return request;
+  }
+  return {};
+}
+
+std::optional<Request> Poller::take_request(const Incoming& incoming) {
+  Seated& each = seated_[current_];
+  each.asked_at = now_;
+  last_request_ = each.id;
+  const MutableBytes reply = reply_space(*each.connection);
+  if (!incoming.is_echo) return Request{each.id, each.connection->scheme(), incoming.message, reply};
+  const Bytes echo = incoming.message.first(std::min(incoming.message.size(), reply.size()));
+  copy_bytes(echo, reply);
+  answer(each.id, echo.size());
+  return {};
+}
+
+Poller::Seated* Poller::find(ConnectionId id) {
+  const auto found = std::ranges::lower_bound(seated_, id, {}, &Seated::id);
+  return found != seated_.end() && found->id == id ? &*found : nullptr;
+}
+
+void Poller::answer(ConnectionId id, std::size_t reply_bytes) {
+  Seated* const each = find(id);
+  if (each == nullptr) return;
   const Time now = Clock::now();
-  seated_[current_].connection->send(reply_bytes, now - received_at_);
+  const Time asked_at = std::exchange(each->asked_at, std::nullopt).value_or(now);
+  if (!each->connection->ended()) each->connection->send(reply_bytes, now - asked_at);
   spin_until_ = now + spin_;
 }
 
 void Poller::close(ConnectionId id) {
-  for (const Seated& each : seated_) {
-    if (each.id == id) each.connection->end("the worker dropped it");
+  if (Seated* const each = find(id)) {
+    each->asked_at.reset();
+    each->connection->end("the worker dropped it");
   }
 }
 
@@ -69,19 +101,22 @@ void Poller::on_hello(ConnectionId id) {
 }
 
 void Poller::protect(ConnectionId id) {
-  protected_ = id;
+  if (Seated* const each = find(id)) each->holds_session = true;
   if (hello_closes_previous(id)) closed_by_next_hello_ = id;
 }
 
-bool Poller::hello_closes_previous(ConnectionId id) const {
-  return std::any_of(seated_.begin(), seated_.end(), [=](const Seated& each) {
-    return each.id == id && scheme_info(each.connection->scheme()).hello_closes_previous;
-  });
+void Poller::unprotect(ConnectionId id) {
+  if (Seated* const each = find(id)) each->holds_session = false;
+}
+
+bool Poller::hello_closes_previous(ConnectionId id) {
+  const Seated* const each = find(id);
+  return each != nullptr && scheme_info(each->connection->scheme()).hello_closes_previous;
 }
 
 bool Poller::is_open(ConnectionId id) const {
-  return std::any_of(seated_.begin(), seated_.end(),
-                     [=](const Seated& each) { return each.id == id && !each.connection->ended(); });
+  const auto found = std::ranges::lower_bound(seated_, id, {}, &Seated::id);
+  return found != seated_.end() && found->id == id && !found->connection->ended();
 }
 
 void Poller::wake() {
@@ -91,7 +126,10 @@ void Poller::wake() {
 
 void Poller::shut_down() {
   take_newcomers();
-  for (const Seated& each : seated_) each.connection->end("the worker is stopping");
+  for (Seated& each : seated_) {
+    each.asked_at.reset();
+    each.connection->end("the worker is stopping");
+  }
   while (!seated_.empty()) {
     begin_pass();
     retire_ended();
@@ -106,8 +144,9 @@ void Poller::make_room() {
   // With a seat on its way back already, nobody else need leave.
   if (seated_.size() < handover_->seats || !handover_->room_wanted) return;
   if (std::any_of(seated_.begin(), seated_.end(), [](const Seated& each) { return each.connection->ended(); })) return;
-  seated_[seated_.front().id == protected_ ? 1 : 0].connection->end(
-      "it was the oldest, and a newcomer needed its seat");
+  const auto oldest =
+      std::ranges::find_if(seated_, [](const Seated& each) { return !each.holds_session && !each.asked_at; });
+  if (oldest != seated_.end()) oldest->connection->end("it was the oldest, and a newcomer needed its seat");
 }
 
 bool Poller::take_newcomers() {
@@ -118,7 +157,7 @@ bool Poller::take_newcomers() {
 
 bool Poller::retire_ended() {
   for (auto each = seated_.begin(); each != seated_.end(); ++each) {
-    if (!each->connection->ended() || !each->connection->wind_down()) continue;
+    if (each->asked_at || !each->connection->ended() || !each->connection->wind_down()) continue;
     std::ignore = handover_->retired.push(each->connection);
     seated_.erase(each);
     handover_->wake_control.signal();
@@ -132,7 +171,7 @@ Activity Poller::poll_all(Incoming& incoming) {
   // Starting after the last one served keeps a busy connection from starving the others.
   for (std::size_t step = 1; step <= seated_.size(); ++step) {
     const std::size_t index = (current_ + step) % seated_.size();
-    const Activity activity = poll(seated_[index], incoming);
+    const Activity activity = poll_one(seated_[index], incoming);
     if (activity == Activity::request) {
       current_ = index;
       return activity;
@@ -142,7 +181,8 @@ Activity Poller::poll_all(Incoming& incoming) {
   return all;
 }
 
-Activity Poller::poll(Seated& each, Incoming& incoming) {
+Activity Poller::poll_one(Seated& each, Incoming& incoming) {
+  if (each.asked_at) return Activity::none;
   Connection& connection = *each.connection;
   if (connection.ended() || connection.hung_up()) return connection.end("the peer closed it");
   const Activity activity = connection.poll(incoming);

@@ -14,10 +14,13 @@ class Poller {
   Poller(Handover& handover, const Acceptors& acceptors, Duration spin);
 
   std::optional<Request> receive();
-  void send(std::size_t reply_bytes);
+  std::optional<Request> poll();
+  void send(std::size_t reply_bytes) { answer(last_request_, reply_bytes); }
+  void answer(ConnectionId id, std::size_t reply_bytes);
   void close(ConnectionId id);
   void on_hello(ConnectionId id);
   void protect(ConnectionId id);
+  void unprotect(ConnectionId id);
   [[nodiscard]] bool is_open(ConnectionId id) const;
   /// The one call that any thread may make.
   void wake();
@@ -28,15 +31,22 @@ class Poller {
     ConnectionId id = 0;
     std::unique_ptr<Connection> connection;
     Time frame_deadline = kNever;
+    /// When its request came, while that is unanswered. Its buffers are in use, so it is neither polled nor retired.
+    std::optional<Time> asked_at = std::nullopt;
+    bool holds_session = false;
   };
 
-  [[nodiscard]] bool hello_closes_previous(ConnectionId id) const;
+  /// Null if it has been retired.
+  Seated* find(ConnectionId id);
+  [[nodiscard]] bool hello_closes_previous(ConnectionId id);
+  /// Nothing for an echo, which it answers itself.
+  std::optional<Request> take_request(const Incoming& incoming);
   void begin_pass();
   void make_room();
   bool take_newcomers();
   bool retire_ended();
   Activity poll_all(Incoming& incoming);
-  Activity poll(Seated& each, Incoming& incoming);
+  Activity poll_one(Seated& each, Incoming& incoming);
   void prepare_to_sleep();
   void sleep();
 
@@ -49,11 +59,10 @@ class Poller {
   /// The one that gave the last request.
   std::size_t current_ = 0;
   ConnectionId last_id_ = 0;
-  ConnectionId protected_ = 0;
+  ConnectionId last_request_ = 0;
   /// The last to hold the session among the connections that a HELLO on their scheme closes.
   ConnectionId closed_by_next_hello_ = 0;
   Time now_;
-  Time received_at_;
   Time spin_until_;
   std::atomic<bool> woken_{false};
 };

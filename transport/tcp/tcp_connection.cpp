@@ -121,7 +121,9 @@ class UringConnection final : public TcpConnection {
 }  // namespace
 
 std::unique_ptr<Connection> make_tcp_connection(TcpArrival arrival, Uring* ring) {
-  if (ring != nullptr) return std::make_unique<UringConnection>(std::move(arrival), *ring);
+  // OpenSSL makes its own socket calls.
+  if (ring != nullptr && arrival.socket.tls() == nullptr)
+    return std::make_unique<UringConnection>(std::move(arrival), *ring);
   return std::make_unique<SocketConnection>(std::move(arrival));
 }
 

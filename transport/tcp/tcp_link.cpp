@@ -32,11 +32,12 @@ class TcpLink final : public Link {
     for (const Bytes piece : call.pieces) parts_.push_back({const_cast<std::byte*>(piece.data()), piece.size()});
     next_part_ = 0;
     received_bytes_ = 0;
+    sending_.store(true, std::memory_order_relaxed);
     return false;
   }
 
   Progress send_some(std::size_t max_bytes) override {
-    const auto sent = send_parts(max_bytes);
+    const auto sent = socket_.tls() != nullptr ? encrypt_parts(max_bytes) : send_parts(max_bytes);
     if (!sent) return fail(kClosed);
     for (std::size_t left = *sent; next_part_ < parts_.size(); ++next_part_) {
       iovec& part = parts_[next_part_];
@@ -46,12 +47,17 @@ class TcpLink final : public Link {
       }
       left -= part.iov_len;
     }
+    sending_.store(false, std::memory_order_release);
     return Progress::done;
   }
 
   bool wait_to_send(const Deadline& deadline) override { return deadline.wait_for({socket_.fd(), POLLOUT, 0}); }
 
   Progress receive_some() override {
+    // Another thread may be sending, and TLS allows only one at a time. No reply can come before it is done.
+    if (socket_.tls() != nullptr && sending_.load(std::memory_order_acquire)) {
+      return failed() ? Progress::failed : Progress::pending;
+    }
     const auto bytes = socket_.receive_some(MutableBytes(inbox_).subspan(received_bytes_));
     if (!bytes) return fail(kClosed);
     received_bytes_ += *bytes;
@@ -80,6 +86,20 @@ class TcpLink final : public Link {
  private:
   [[nodiscard]] bool is_ofl() const { return scheme() == Scheme::o1tcp; }
 
+  std::optional<std::size_t> encrypt_parts(std::size_t max_bytes) {
+    // A record that was begun must be offered again whole, so no part is cut shorter than one.
+    constexpr std::size_t kRecordBytes = 16 << 10;
+    std::size_t total = 0;
+    for (std::size_t index = next_part_; index < parts_.size() && total < max_bytes; ++index) {
+      const Bytes part(static_cast<const std::byte*>(parts_[index].iov_base), parts_[index].iov_len);
+      const auto sent = socket_.send_some(part.first(std::min(part.size(), std::max(max_bytes - total, kRecordBytes))));
+      if (!sent) return {};
+      total += *sent;
+      if (*sent < part.size()) break;
+    }
+    return total;
+  }
+
   std::optional<std::size_t> send_parts(std::size_t max_bytes) {
     std::size_t last = next_part_;
     for (; last + 1 < parts_.size() && parts_[last].iov_len < max_bytes; ++last) max_bytes -= parts_[last].iov_len;
@@ -98,6 +118,7 @@ class TcpLink final : public Link {
   std::vector<std::byte> outbox_;
   std::vector<iovec> parts_;
   std::size_t next_part_ = 0;
+  std::atomic<bool> sending_{false};
   std::vector<std::byte> inbox_;
   std::size_t received_bytes_ = 0;
 };

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include "base/text.hpp"
 #include "dspark/error.hpp"
 #include "transport/medium.hpp"
@@ -58,6 +60,34 @@ Endpoint Endpoint::parse(std::string_view text) {
     options = rest;
   }
   return endpoint;
+}
+
+std::vector<std::string> split_endpoints(std::string_view list) {
+  std::vector<std::string> endpoints;
+  do {
+    const auto [first, rest] = split_once(list, ',');
+    Endpoint::parse(endpoints.emplace_back(trimmed(first)));
+    list = rest;
+  } while (!list.empty());
+  return endpoints;
+}
+
+std::vector<std::string> expand_endpoint(const std::string& endpoint) try {
+  const std::size_t scheme_end = endpoint.find("://");
+  const std::string scheme = scheme_end == std::string::npos ? "" : endpoint.substr(0, scheme_end + 3);
+  const std::string options = endpoint.substr(std::min(endpoint.find('?'), endpoint.size()));
+  const std::vector<SocketAddress> addresses = Endpoint::parse(endpoint).worker.resolve();
+  // A worker may have an address in each family, and must not count twice.
+  for (const int family : {addresses.front().family(), addresses.back().family()}) {
+    std::set<std::string> workers;
+    for (const SocketAddress& address : addresses) {
+      if (address.family() == family) workers.insert(fmt::format("{}{}{}", scheme, address.text(), options));
+    }
+    if (workers.size() > 1) return {workers.begin(), workers.end()};
+  }
+  return {endpoint};
+} catch (const ConfigError&) {
+  return {endpoint};
 }
 
 }  // namespace dspark::transport

@@ -4,6 +4,7 @@
 
 #include "dspark/transport.hpp"
 #include "transport/wire/address.hpp"
+#include "transport/wire/tls.hpp"
 
 namespace dspark::transport {
 
@@ -18,9 +19,16 @@ struct Endpoint {
   std::uint8_t traffic_class = 0;
   std::optional<std::uint32_t> max_request_bytes;
   std::optional<std::uint32_t> max_reply_bytes;
+  /// Not part of the text. With one, every scheme begins inside TLS.
+  std::shared_ptr<const Key> key;
 
   /// Throws ConfigError.
   static Endpoint parse(std::string_view text);
 };
+
+/// Of a list with commas between them. Throws ConfigError if one is bad.
+std::vector<std::string> split_endpoints(std::string_view list);
+/// One endpoint for each address, if its name has several of one family. Otherwise, or if it has none, it stays.
+std::vector<std::string> expand_endpoint(const std::string& endpoint);
 
 }  // namespace dspark::transport

@@ -17,7 +17,12 @@ inline constexpr std::size_t kMaxRanges = 16;
 inline constexpr std::int32_t kReplyTooLarge = -6, kRefused = -11;
 
 enum class Kind : std::uint16_t { hello = 1, hello_ack, request, response };
-enum class Backend : std::uint32_t { tcp = 1, rdma };
+enum class Backend : std::uint32_t {
+  tcp = 1,
+  rdma,
+  /// Our own, inside TLS: it asks for a token that admits one rdma:// connection.
+  rdma_token = 0x100
+};
 
 struct Header {
   std::array<char, 4> magic = kMagic;

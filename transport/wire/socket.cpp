@@ -27,11 +27,13 @@ void Socket::shut_down() const {
 }
 
 std::optional<std::size_t> Socket::receive_some(MutableBytes into) const {
+  if (tls_) return tls_->receive_some(into);
   const ssize_t result = ::recv(fd(), into.data(), into.size(), MSG_DONTWAIT);
   return result == 0 ? std::nullopt : bytes_moved(result);
 }
 
 std::optional<std::size_t> Socket::send_some(Bytes bytes) const {
+  if (tls_) return tls_->send_some(bytes);
   return bytes_moved(::send(fd(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL));
 }
 

@@ -5,6 +5,7 @@
 #include "base/bytes.hpp"
 #include "base/fd.hpp"
 #include "transport/wire/address.hpp"
+#include "transport/wire/tls.hpp"
 
 namespace dspark::transport {
 
@@ -16,6 +17,7 @@ class Socket {
   Socket(Socket&&) noexcept = default;
   Socket& operator=(Socket other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(tls_, other.tls_);
     return *this;
   }
   ~Socket() { shut_down(); }
@@ -23,6 +25,12 @@ class Socket {
   [[nodiscard]] int fd() const { return fd_.get(); }
   /// Any thread may call it. Operations in progress end, and nothing more is sent.
   void shut_down() const;
+
+  /// From now on all bytes go through `tls`. False if that is null.
+  bool secure(std::unique_ptr<Tls> tls) { return (tls_ = std::move(tls)) != nullptr; }
+  /// Null in clear.
+  [[nodiscard]] Tls* tls() const { return tls_.get(); }
+  [[nodiscard]] bool is_in_handshake() const { return tls_ && !tls_->is_established(); }
 
   /// Neither waits. They give the bytes moved, which may be 0, or nothing if the connection has ended.
   [[nodiscard]] std::optional<std::size_t> receive_some(MutableBytes into) const;
@@ -33,6 +41,7 @@ class Socket {
 
  private:
   Fd fd_;
+  std::unique_ptr<Tls> tls_;
 };
 
 /// Turns the result of a non-blocking send or receive into bytes moved, or nothing on an error.

@@ -16,6 +16,7 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
   [[nodiscard]] bool accepts_smaller_window() const override {
     return supervisor_.first_offer().accepts_smaller_window;
   }
+  [[nodiscard]] bool reads_step_ids() const override { return instance_ && instance_->reads_step_ids; }
   void prepare(const Arena& arena) override;
   void begin_session(std::uint32_t max_model_len, Mode mode) override;
   /// Travels with the next call.

@@ -30,7 +30,8 @@ void serve_call(Drafter& drafter, const Mailbox& mailbox, Bytes arena) {
     case Op::step:
       return drafter.step({call.step_id, call.want_margins != 0, mailbox.entries(call.entry_count),
                            arena.subspan(call.rows_offset, call.rows_bytes),
-                           mailbox.results(call.entry_count, call.mode)});
+                           mailbox.results(call.entry_count, call.mode),
+                           mailbox.step_ids(call.has_step_ids == 1 ? call.entry_count : 0)});
     case Op::begin_session:
       return drafter.begin_session(call.max_model_len, call.mode);
     case Op::stats:
@@ -68,8 +69,10 @@ void send_report(const Report& report) {
 
 void host_drafter(Drafter& drafter, std::uint64_t generation, Duration spin) {
   const Spec spec = drafter.spec();
-  send_report(
-      {.event = Report::Event::ready, .generation = generation, .offer = {spec, drafter.accepts_smaller_window()}});
+  send_report({.event = Report::Event::ready,
+               .generation = generation,
+               .offer = {spec, drafter.accepts_smaller_window()},
+               .reads_step_ids = drafter.reads_step_ids()});
   auto files = receive_files();
   if (!files) return;
   auto& [arena_file, memory, call_event, answer_event] = *files;

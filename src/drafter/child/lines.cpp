@@ -28,6 +28,7 @@ Report parse_report(std::string_view line) try {
                 protocol::whole_from_json<std::uint64_t>(object.at("generation"))};
   if (report.event == Report::Event::ready) {
     report.offer = protocol::offer_from_json(object);
+    report.reads_step_ids = object.value("reads_step_ids", false);
     // A child that only repeats the spec that it was given would look for its entries in the wrong place.
     if (report.offer.spec.geometry.max_slots > kMaxSlots && !object.value("many_slots", false)) {
       throw ConfigError("it does not support more than 32 slots; upgrade it, or lower max_slots");
@@ -46,7 +47,9 @@ std::string to_line(const Report& report) {
   json object = {{"event", kEventNames.at(static_cast<std::size_t>(report.event))}, {"generation", report.generation}};
   if (report.event == Report::Event::ready) {
     object.update(protocol::offer_to_json(report.offer));
+    object.erase("max_engines");
     object["many_slots"] = true;
+    object["reads_step_ids"] = report.reads_step_ids;
   }
   if (report.event == Report::Event::error) {
     // Escaping grows a byte to six at most. The end of a traceback is the part that says most.

@@ -21,6 +21,7 @@ struct Report {
   std::uint64_t generation = 0;
   /// With `ready`.
   protocol::Offer offer;
+  bool reads_step_ids = false;
   /// With `error`.
   Kind kind = Kind::backend;
   std::string message;

@@ -32,6 +32,8 @@ struct alignas(64) Call {
   std::uint64_t rows_bytes;
   std::uint32_t entry_count;
   std::uint32_t want_margins;
+  /// 1 if `Layout::stats` starts with a step id for each entry.
+  std::uint32_t has_step_ids;
 };
 
 struct alignas(64) Answer {
@@ -74,6 +76,9 @@ class Mailbox {
   [[nodiscard]] Layout& layout() const { return *reinterpret_cast<Layout*>(memory_.bytes().data()); }
   [[nodiscard]] Results results(std::size_t entry_count, Mode mode) const;
   [[nodiscard]] std::span<Entry> entries(std::size_t count) const;
+  [[nodiscard]] std::span<std::uint64_t> step_ids(std::size_t count) const {
+    return {reinterpret_cast<std::uint64_t*>(layout().stats.data()), count};
+  }
   [[nodiscard]] protocol::SlotSet reset_slots() const;
   /// After the call has been written.
   void set_reset_slots(const protocol::SlotSet& slots) const;

@@ -90,8 +90,9 @@ void Supervisor::keep_loaded() {
 
 void Supervisor::run() {
   int failed_restarts = 0;
-  for (std::uint64_t number = 1; !stopping_; ++number) {
-    const auto [instance, ending, reason, settings] = run_child(number);
+  while (!stopping_) {
+    const auto [instance, ending, reason, settings] = run_child();
+    const std::uint64_t number = instance ? instance->number : spawned_;
     if (number == 1 && !instance) {
       return awaited_->set_exception(
           std::make_exception_ptr(SettingError(settings, "the drafter did not load: " + reason)));
@@ -113,14 +114,21 @@ void Supervisor::run() {
   }
 }
 
-Supervisor::Run Supervisor::run_child(std::uint64_t number) {
+Supervisor::Run Supervisor::run_child() {
   reload_asked_ = false;
   unloaded_ = false;
   Run result;
-  std::optional<Process> process;
+  std::unique_ptr<Process> process;
   try {
-    result.instance = start(process.emplace(options_.command), number);
-    result.ending = watch(*process, *result.instance);
+    ++spawned_;
+    process = std::make_unique<Process>(options_.command);
+    result.instance = start(*process, spawned_);
+    Ending ending = watch(*process, *result.instance);
+    for (; ending == Ending::reload && options_.reload_beside; ending = watch(*process, *result.instance)) {
+      replace_while_serving(process, result.instance);
+      if (!process) throw std::runtime_error("it failed while its successor was loading");
+    }
+    result.ending = ending;
   } catch (const SettingError& error) {
     return {.reason = error.what(), .settings = error.settings()};
   } catch (const ConfigError& error) {
@@ -131,19 +139,55 @@ Supervisor::Run Supervisor::run_child(std::uint64_t number) {
   if (!process) return result;
 
   unloaded_ = result.ending == Ending::idle;
-  Instance* const instance = result.instance.get();
-  if (instance != nullptr) instance->end("it is restarting");
-  process->kill(result.ending == Ending::fault ? kCrashGrace : kGrace,
-                instance != nullptr ? instance->given_up.fd() : -1);
-  result.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), process->reap());
-  if (instance != nullptr) instance->exited.signal();
+  const std::string how =
+      end_child(*process, result.instance.get(), result.ending == Ending::fault ? kCrashGrace : kGrace);
+  result.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), how);
   return result;
+}
+
+std::string Supervisor::end_child(Process& process, Instance* instance, Duration grace) {
+  if (instance != nullptr) instance->end("it is restarting");
+  process.kill(grace, instance != nullptr ? instance->given_up.fd() : -1);
+  std::string how = process.reap();
+  if (instance != nullptr) instance->exited.signal();
+  return how;
+}
+
+void Supervisor::replace_while_serving(std::unique_ptr<Process>& process, std::shared_ptr<Instance>& instance) {
+  reload_asked_ = false;
+  log::info("loading a new drafter beside the one that serves");
+  outgoing_ = {process.get(), instance.get()};
+  try {
+    auto successor = std::make_unique<Process>(options_.command);
+    std::shared_ptr<Instance> started = start(*successor, ++spawned_);
+    if (outgoing_.process != nullptr) end_child(*process, instance.get(), kGrace);
+    process = std::move(successor);
+    instance = std::move(started);
+  } catch (const std::exception& error) {
+    if (!stopping_) log::error("the new drafter did not load, so the old one stays: {}", error.what());
+    if (outgoing_.process == nullptr) process.reset();
+  }
+  outgoing_ = {};
+}
+
+void Supervisor::tend_outgoing() {
+  if (outgoing_.process == nullptr) return;
+  try {
+    outgoing_.process->receive();
+    log_errors(*outgoing_.process, outgoing_.instance->number);
+    if (const char* reason = outgoing_.instance->end_reason) throw std::runtime_error(reason);
+  } catch (const std::runtime_error& error) {
+    const std::string how = end_child(*outgoing_.process, outgoing_.instance, kCrashGrace);
+    log::error("the old drafter has failed while the new one loads: {} (it ended with {})", error.what(), how);
+    outgoing_ = {};
+  }
 }
 
 std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t number) {
   Time deadline = Clock::now() + options_.load_timeout;
   process.send(load_line(number, options_.given, whole_ms(options_.spin)));
-  const protocol::Offer declared = await_report(process, number, Report::Event::ready, deadline).offer;
+  const Report ready = await_report(process, number, Report::Event::ready, deadline);
+  const protocol::Offer& declared = ready.offer;
   Spec spec = protocol::reconcile(options_.given, declared.spec);
   if (number == 1) {
     first_offer_ = {spec, declared.accepts_smaller_window};
@@ -152,7 +196,7 @@ std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t numb
     throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
   }
 
-  auto instance = std::make_shared<Instance>(number, std::move(spec));
+  auto instance = std::make_shared<Instance>(number, std::move(spec), ready.reads_step_ids);
   const Mailbox::Files& files = instance->mailbox.files();
   process.send(attach_line(number),
                std::array{arena_.get().fd, files.memory.get(), files.call_event.get(), files.answer_event.get()});
@@ -179,10 +223,15 @@ Report Supervisor::await_report(Process& process, std::uint64_t number, Report::
       if (report->event != event) throw std::runtime_error(kOutOfTurn);
       return std::move(*report);
     }
-    std::array<pollfd, 3> fds = {
-        {{wake_.fd(), POLLIN, 0}, {process.control_fd(), POLLIN, 0}, {process.exit_fd(), POLLIN, 0}}};
+    std::vector<pollfd> fds;
+    const auto watch_fd = [&](int fd) { fds.push_back({fd, POLLIN, 0}); };
+    for (const int fd : {wake_.fd(), process.control_fd(), process.exit_fd()}) watch_fd(fd);
+    if (const auto [old, instance] = outgoing_; old != nullptr) {
+      for (const int fd : {old->control_fd(), old->exit_fd(), instance->given_up.fd()}) watch_fd(fd);
+    }
     poll_until(fds, deadline);
     wake_.clear();
+    tend_outgoing();
     if (stopping_) throw std::runtime_error("the worker is stopping");
     if (Clock::now() >= deadline) throw SettingError({"load_timeout_s"}, "it took longer than the load timeout");
     process.receive();

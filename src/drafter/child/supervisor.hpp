@@ -20,12 +20,17 @@ struct ChildOptions {
   Duration spin{};
   /// Zero for never.
   Duration idle_unload{};
+  /// A reload starts the new child while the old one serves, and keeps the old one if that fails.
+  bool reload_beside = false;
 };
 
 /// One child that is ready for calls. Whoever ends it, the data thread's copy keeps the memory mapped.
 struct Instance {
-  Instance(std::uint64_t count, Spec its_spec)
-      : number(count), spec(std::move(its_spec)), mailbox(Mailbox::make_files(spec.geometry), spec.geometry) {}
+  Instance(std::uint64_t count, Spec its_spec, bool it_reads_step_ids)
+      : number(count),
+        spec(std::move(its_spec)),
+        reads_step_ids(it_reads_step_ids),
+        mailbox(Mailbox::make_files(spec.geometry), spec.geometry) {}
 
   /// Rules out further calls. `reason` is a literal, and the first one stays.
   void end(const char* reason) {
@@ -35,6 +40,7 @@ struct Instance {
 
   const std::uint64_t number;
   const Spec spec;
+  const bool reads_step_ids;
   const Mailbox mailbox;
   const Time began = Clock::now();
   std::atomic<const char*> end_reason{nullptr};
@@ -88,14 +94,29 @@ class Supervisor {
 
   void run();
   /// From spawning one child until it has exited.
-  Run run_child(std::uint64_t number);
+  Run run_child();
+  /// Leaves the two as they are if the new child fails, or `process` null if the old one has failed too.
+  void replace_while_serving(std::unique_ptr<Process>& process, std::shared_ptr<Instance>& instance);
+  /// Gives how the process ended.
+  static std::string end_child(Process& process, Instance* instance, Duration grace);
+  /// Ends the outgoing child if it has failed.
+  void tend_outgoing();
   std::shared_ptr<Instance> start(Process& process, std::uint64_t number);
   Report await_report(Process& process, std::uint64_t number, Report::Event event, Time& deadline);
   Ending watch(Process& process, Instance& instance);
   void log_errors(Process& process, std::uint64_t number);
   void pause_until(Time resume_at, bool until_wanted);
 
+  /// The child that serves while its successor loads.
+  struct Outgoing {
+    Process* process = nullptr;
+    Instance* instance = nullptr;
+  };
+
   ChildOptions options_;
+  /// How many children have been spawned, which is the last one's generation.
+  std::uint64_t spawned_ = 0;
+  Outgoing outgoing_;
   protocol::Offer first_offer_;
   std::promise<void> first_loaded_;
   std::promise<void> first_attached_;

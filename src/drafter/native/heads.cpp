@@ -130,7 +130,8 @@ std::optional<std::int32_t> Heads::pick(const Batch& batch, std::size_t entry_in
   const std::size_t at = entry_index * num_spec_ + position;
   const auto token_of = [this](std::int32_t index) { return weights_.tokens[static_cast<std::size_t>(index)]; };
   if (entry.sample != 0) {
-    const Draw draw = {entry.sampling_key, batch.step_id, entry.anchor_pos + static_cast<std::int64_t>(position)};
+    const Draw draw = {entry.sampling_key, batch.step_id_of(entry_index),
+                       entry.anchor_pos + static_cast<std::int64_t>(position)};
     const auto support = results.support.subspan(at * kSupportSize).first<kSupportSize>();
     const auto drawn = sample(logits, draw, support, results.q.subspan(at * kSupportSize).first<kSupportSize>());
     if (!drawn) return std::nullopt;

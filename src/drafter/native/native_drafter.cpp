@@ -53,6 +53,7 @@ class NativeDrafter final : public Drafter {
 
   [[nodiscard]] Spec spec() const override { return spec_; }
   [[nodiscard]] bool accepts_smaller_window() const override { return !window_was_given_; }
+  [[nodiscard]] bool reads_step_ids() const override { return true; }
 
   void prepare(const Arena& /*arena*/) override {
     warm_step_ = Duration::max();

@@ -23,7 +23,9 @@ ClientOptions client_options(const nb::kwargs& given) {
           .connect_timeout = time("connect_timeout_ms"),
           .spin = time("spin_ms"),
           .ask_for_spec =
-              asks ? std::optional(protocol::partial_spec_from_json(json_of(given["fields_json"]))) : std::nullopt};
+              asks ? std::optional(protocol::partial_spec_from_json(json_of(given["fields_json"]))) : std::nullopt,
+          .key_file = nb::str(given["key_file"]).c_str(),
+          .pool = static_cast<bool>(nb::bool_(given["pool"]))};
 }
 
 std::vector<Ask> asks_of(const nb::iterable& given) {
@@ -117,8 +119,9 @@ nb::list outcome_counts(const PythonClient& self) {
 nb::tuple wait_for_offer(client::OfferFetcher& fetcher, nb::handle timeout_ms) {
   const Time deadline = Clock::now() + from_ms<microseconds>(timeout_ms, "the timeout");
   const auto [answered, offer, detail] = without_gil([&] { return fetcher.wait_until(deadline); });
-  return nb::make_tuple(answered, offer ? std::optional(protocol::spec_to_json(offer->spec).dump()) : std::nullopt,
-                        detail);
+  return nb::make_tuple(
+      answered, offer ? std::optional(protocol::spec_to_json(offer->spec_for_one_engine()).dump()) : std::nullopt,
+      detail);
 }
 
 }  // namespace
@@ -138,8 +141,8 @@ void PythonClient::close() {
 void bind_client(nb::module_& module) {
   nb::class_<client::OfferFetcher>(module, "OfferFetcher")
       .def("__init__",
-           [](client::OfferFetcher* self, std::string_view endpoint) {
-             new (self) client::OfferFetcher(endpoint, ClientOptions{}.connect_timeout);
+           [](client::OfferFetcher* self, std::string_view endpoint, const std::string& key_file) {
+             new (self) client::OfferFetcher(endpoint, key_file, ClientOptions{}.connect_timeout);
            })
       .def("wait", wait_for_offer);
   nb::class_<PythonClient> type(module, "Client");

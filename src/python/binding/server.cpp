@@ -46,10 +46,13 @@ ServerOptions server_options(const nb::kwargs& given) {
                   .gid_index = optional_whole<std::uint32_t>(given, "gid_index"),
                   .traffic_class = whole<std::uint8_t, ConfigError>(given["traffic_class"], "traffic_class"),
                   .max_connections = whole<std::uint32_t, ConfigError>(given["max_connections"], "max_connections"),
-                  .spin = from_ms<milliseconds>(given["spin_ms"], "spin_ms")},
+                  .spin = from_ms<milliseconds>(given["spin_ms"], "spin_ms"),
+                  .key_file = text("key_file")},
       .cpu = optional_whole<unsigned>(given, "cpu"),
       .status_file = text("status_file"),
-      .metrics = text("metrics")};
+      .metrics = text("metrics"),
+      .max_engines = whole<std::uint32_t, ConfigError>(given["max_engines"], "max_engines"),
+      .metrics_allow = nb::cast<std::vector<std::string>>(given["metrics_allow"])};
   if (const nb::object timeout = given["step_timeout_ms"]; !timeout.is_none()) {
     options.step_timeout = from_ms<milliseconds>(timeout, "step_timeout_ms");
     if (options.step_timeout.count() == 0) throw ConfigError("step_timeout_ms is 0; give None for no watchdog");
@@ -162,6 +165,7 @@ void bind_server(nb::module_& module) {
       .def("metrics_port", [](PythonServer& self) { return self.open().metrics_port(); })
       .def("endpoints", [](PythonServer& self) { return self.open().endpoints(); })
       .def("stats", [](PythonServer& self) { return self.open().stats(); })
+      .def("start_draining", [](PythonServer& self) { self.open().drain({}); })
       .def("inject", [](PythonServer& self, const nb::kwargs& given) {
         Faults faults = faults_of(given);
         self.open().inject(std::move(faults));

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
@@ -108,7 +109,7 @@ class Client:
 
     def __init__(
         self,
-        endpoint: str,
+        endpoint: str | Sequence[str],
         spec: Spec | None = None,
         *,
         sampled: bool = False,
@@ -119,6 +120,8 @@ class Client:
         bulk_deadline_ms: float = 500,
         connect_timeout_ms: float = 1000,
         spin_ms: float = 1,
+        key_file: str | os.PathLike[str] | None = None,
+        pool: bool = False,
         **fields: Any,
     ) -> None:
         if spec is not None and not isinstance(spec, Spec):
@@ -132,7 +135,9 @@ class Client:
         self._wants_margins = bool(want_margins)
         self._staging = _rows.Staging()
         self._client = _core.Client(
-            endpoint=endpoint,
+            endpoint=_joined(endpoint),
+            key_file=os.fspath(key_file or ""),
+            pool=pool,
             spec_json=None if spec is None else json.dumps(self.spec.to_json()),
             fields_json=fields_json(fields),
             sampled=sampled,
@@ -278,9 +283,18 @@ class Client:
         return None if text is None else dict(json.loads(text))
 
 
-def fetch_spec(endpoint: str, timeout_s: float = 10) -> Spec:
-    """Asks a worker for its spec, and leaves its session alone. Raises `ConnectionError` with the reason."""
-    fetcher = _core.OfferFetcher(endpoint)
+def _joined(endpoints: str | Sequence[str]) -> str:
+    return ",".join(map(str, endpoints)) if isinstance(endpoints, list | tuple) else str(endpoints)
+
+
+def fetch_spec(
+    endpoint: str | Sequence[str], timeout_s: float = 10, *, key_file: str | os.PathLike[str] | None = None
+) -> Spec:
+    """Asks a worker for its spec, with one engine's share of the slots, and leaves its sessions alone.
+
+    Raises `ConnectionError` with the reason.
+    """
+    fetcher = _core.OfferFetcher(_joined(endpoint), os.fspath(key_file or ""))
     for slice_ms in _wait_slices_ms(timeout_s):
         answered, spec_json, detail = fetcher.wait(slice_ms)
         if spec_json is not None:

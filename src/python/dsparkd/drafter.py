@@ -40,12 +40,14 @@ class Drafter(ABC):
     spec: Spec
     # Whether a session may have a smaller window than the spec. Its ranges are then shorter, and nothing else changes.
     accepts_smaller_window: bool = False
+    # Whether it seeds its draws with each entry's `step_id`. If not, sampled steps of different engines are not merged.
+    reads_step_ids: bool = False
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:  # noqa: B027
         """Called once before listening: the time to register the memory that rows arrive in, and to warm up."""
 
     def begin_session(self, max_model_len: int, sampled: bool) -> None:  # noqa: B027
-        """Called after each accepted HELLO."""
+        """Called after each accepted HELLO, and before a step of an engine whose settings differ from the last."""
 
     def reset(self, slot: int) -> None:  # noqa: B027
         """The slot is free or starts again, so its memory can go."""

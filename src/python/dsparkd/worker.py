@@ -58,6 +58,9 @@ class Worker:
         step_timeout_ms: float | None = None,
         status_file: str | os.PathLike[str] | None = None,
         metrics: str | None = None,
+        metrics_allow: str | Sequence[str] = (),
+        max_engines: int = 1,
+        key_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self._server = _core.Server(
             Hosted(drafter),
@@ -75,6 +78,9 @@ class Worker:
             step_timeout_ms=step_timeout_ms,
             status_file=os.fspath(status_file or ""),
             metrics=metrics or "",
+            metrics_allow=_listed(metrics_allow),
+            max_engines=max_engines,
+            key_file=os.fspath(key_file or ""),
         )
         # The data thread must have stopped before the interpreter does. This also keeps the collector from closing it.
         atexit.register(self.close)
@@ -95,6 +101,13 @@ class Worker:
         self._server.close()
         atexit.unregister(self.close)
         _core.flush_log()
+
+    def drain(self, timeout_s: float = 5) -> None:
+        """For good: /readyz fails, and the clients of a pool are told to move. Waits until they have."""
+        deadline = time.monotonic() + timeout_s
+        self._server.start_draining()
+        while self.stats()["pooled_engines"] and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def stats(self) -> dict[str, Any]:
         """What STATS gives, except that the drafter's own figures are from the call before."""
@@ -151,6 +164,7 @@ def serve(
         # Closing waits for the drafter. A second signal does not.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
+        worker.drain()
         worker.close()
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

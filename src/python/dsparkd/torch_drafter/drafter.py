@@ -24,6 +24,7 @@ log = logging.getLogger("dsparkd")
 
 
 class TorchDrafter(Drafter):
+    reads_step_ids = True
     _pipeline: Pipeline
 
     def __init__(self, model: Model, spec: Spec, runner: Runner) -> None:
@@ -118,7 +119,7 @@ class TorchDrafter(Drafter):
             if not entry.sample or position >= entry.wanted:
                 continue
             support, q = batch.support[index, position], batch.q[index, position]
-            drawn = sample(logits, entry.sampling_key, batch.step_id, entry.anchor_pos + position, support, q)
+            drawn = sample(logits, entry.sampling_key, entry.step_id, entry.anchor_pos + position, support, q)
             if drawn is None:
                 batch.failed[index] = 1
             else:

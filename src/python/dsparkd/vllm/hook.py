@@ -56,7 +56,7 @@ class DsparkdConfig(SpeculatorConfig):
             )
         if config.target_parallel_config.data_parallel_size > 1:
             raise ConfigError(
-                "a worker serves one engine; run each data-parallel engine apart, with a worker of its own"
+                "data parallelism has not been tested; run the engines apart, sharing a worker through max_engines"
             )
         if config.enable_adaptive_verification:
             raise ConfigError("adaptive verification is not supported; turn enable_adaptive_verification off")

@@ -10,7 +10,8 @@ from typing import Any
 from dsparkd import Client, ConfigError, Spec, fetch_spec
 from dsparkd.spec import with_fields
 
-TEXT_OPTIONS = ("endpoint", "name", "identity")
+TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file")
+FLAG_OPTIONS = ("allow_untested_vllm", "pool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,8 @@ class Options:
     max_slots: int | None = None
     max_rows: int | None = None
     identity: str | None = None
+    key_file: str | None = None
+    pool: bool = False
     start_timeout_s: float = 60
     row_cache_mib: float = 4096
     allow_untested_vllm: bool = False
@@ -38,6 +41,8 @@ class Options:
             raise ConfigError(f"speculator_options has no {', '.join(unknown)}; the options are {', '.join(known)}")
         if "endpoint" not in given:
             raise ConfigError('there is no endpoint; add "speculator_options": {"endpoint": "HOST:PORT"}')
+        if isinstance(given["endpoint"], list):
+            given["endpoint"] = ",".join(map(str, given["endpoint"]))
         for name, value in given.items():
             _check_type(name, value)
         return cls(**given)
@@ -45,7 +50,7 @@ class Options:
     def fetch_spec(self) -> Spec:
         """The worker's, with the fields that these options set. That leaves its session alone."""
         try:
-            spec = fetch_spec(self.endpoint, self.start_timeout_s)
+            spec = fetch_spec(self.endpoint, self.start_timeout_s, key_file=self.key_file)
         except ConnectionError as error:
             raise ConfigError(
                 f"no spec came from {self.endpoint} within {self.start_timeout_s:g} s ({error}); "
@@ -54,16 +59,19 @@ class Options:
         return with_fields(spec, self._fields())
 
     def connect(self, spec: Spec, sampled: bool) -> Client:
-        """Takes the worker's session."""
+        """Takes a session. The client is given the spec's fields and no identity, so that it follows new weights."""
+        fields = {**self._fields(), **vars(spec.geometry), "max_model_len": spec.max_model_len}
         client = Client(
             self.endpoint,
-            spec,
+            key_file=self.key_file,
+            pool=self.pool,
             sampled=sampled,
             name=self.name,
             deadline_ms=self.deadline_ms,
             bulk_deadline_ms=self.deadline_ms if self.bulk_deadline_ms is None else self.bulk_deadline_ms,
             connect_timeout_ms=self.connect_timeout_ms,
             spin_ms=self.spin_ms,
+            **fields,
         )
         try:
             client.wait_ready(self.start_timeout_s)
@@ -84,7 +92,7 @@ class Options:
 def _check_type(name: str, value: object) -> None:
     if name in TEXT_OPTIONS:
         valid, wanted = isinstance(value, str), "a string"
-    elif name == "allow_untested_vllm":
+    elif name in FLAG_OPTIONS:
         valid, wanted = isinstance(value, bool), "true or false"
     else:
         valid, wanted = (

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "base/log.hpp"
+#include "protocol/slot_set.hpp"
+#include "worker/health.hpp"
+
+namespace dspark::worker {
+
+/// What the drafter is told of a session.
+struct SessionSettings {
+  std::uint32_t max_model_len = 0;
+  Mode mode = Mode::greedy;
+
+  bool operator==(const SessionSettings&) const = default;
+};
+
+/// Every call to the drafter goes through here, so that the watchdog can time it and no exception gets further.
+class GuardedDrafter {
+ public:
+  GuardedDrafter(Drafter& drafter, DrafterHealth& health) : drafter_(&drafter), health_(&health) {}
+
+  /// False if `use(drafter)` threw. So it is for those below.
+  template <typename Use>
+  bool call(Time now, Use use) {
+    health_->call_began(now);
+    bool succeeded = false;
+    try {
+      use(*drafter_);
+      succeeded = true;
+    } catch (const std::exception& error) {
+      log_("the drafter failed: {}", error.what());
+    } catch (...) {
+      log_("the drafter failed with an exception of an unknown type");
+    }
+    health_->call_ended();
+    return succeeded;
+  }
+
+  bool reset(const protocol::SlotSet& slots, Time now) {
+    return slots.empty() ||
+           call(now, [&](Drafter& drafter) { slots.for_each([&](std::uint32_t slot) { drafter.reset(slot); }); });
+  }
+
+  bool begin_session(const SessionSettings& settings, Time now) {
+    const bool told =
+        call(now, [&](Drafter& drafter) { drafter.begin_session(settings.max_model_len, settings.mode); });
+    settings_ = told ? settings : SessionSettings{};
+    return told;
+  }
+
+  bool step(const Batch& batch, const SessionSettings& settings, Time now) {
+    return batch.entries.empty() || ((settings == settings_ || begin_session(settings, now)) &&
+                                     call(now, [&](Drafter& drafter) { drafter.step(batch); }));
+  }
+
+  /// After a failure.
+  void check_health() {
+    bool healthy = false;
+    call(Clock::now(), [&](Drafter& drafter) { healthy = drafter.healthy(); });
+    if (!healthy) health_->reported_unhealthy();
+  }
+
+ private:
+  Drafter* drafter_;
+  DrafterHealth* health_;
+  SessionSettings settings_;
+  log::Limited log_{log::Level::error};
+};
+
+}  // namespace dspark::worker

@@ -1,0 +1,260 @@
+// Several real clients on several real workers, on a fake clock, with kills, drains and upgrades. No draft may be
+// wrong.
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <list>
+
+#include "client/driver.hpp"
+#include "client/simulated_world.hpp"
+#include "drafter/hash_rule.hpp"
+
+namespace dspark::test {
+namespace {
+
+using namespace std::chrono_literals;
+using transport::Progress;
+
+constexpr std::uint32_t kWorkers = 3, kEngines = 6, kPlaces = 3, kSlotsEach = 2;
+
+Spec spec_with(std::uint32_t max_slots, std::uint8_t weights) {
+  return {.geometry = {.hidden = 3,
+                       .taps = {0},
+                       .window = 100,
+                       .num_spec = 3,
+                       .vocab_size = 64,
+                       .noise_token = 0,
+                       .max_slots = max_slots,
+                       .max_rows = 256},
+          .identity = {weights}};
+}
+
+struct Wire {
+  ConnectionId id = 0;
+  std::vector<std::byte> request;
+  std::vector<std::byte> reply;
+  std::optional<std::size_t> reply_bytes = std::nullopt;
+  bool open = true;
+};
+
+class FleetWorker final : private Transport {
+ public:
+  explicit FleetWorker(std::uint8_t weights)
+      : spec_(spec_with(kPlaces * kSlotsEach, weights)),
+        drafter_(make_hash_drafter(spec_)),
+        health_(*drafter_, {}),
+        staging_(spec_.geometry.max_rows * spec_.geometry.row_bytes()),
+        dispatcher_(*drafter_, *this, figures_, health_, "simulated", {}, staging_) {}
+  FleetWorker(const FleetWorker&) = delete;
+  FleetWorker& operator=(const FleetWorker&) = delete;
+  ~FleetWorker() override {
+    for (const auto& wire : wires_) wire->open = false;
+  }
+
+  std::shared_ptr<Wire> accept() {
+    wires_.push_back(std::make_shared<Wire>(Wire{wires_.size() + 1, {}, std::vector<std::byte>(4096)}));
+    return wires_.back();
+  }
+  /// The connector waits on the real clock, so a HELLO is answered at once.
+  void deliver(Wire& wire, Time now) {
+    const Request request{wire.id, Scheme::custom, wire.request, wire.reply};
+    if (load<protocol::Header>(wire.request).op == protocol::Op::step) return waiting_.push_back(request);
+    dispatcher_.publish();
+    dispatcher_.handle(request, now);
+  }
+  void take_turn() { dispatcher_.take_turn(); }
+  void drain() { dispatcher_.drain(); }
+  [[nodiscard]] std::uint64_t merged_steps() const { return figures_.merged_steps.get(); }
+
+ private:
+  [[nodiscard]] std::size_t arena_bytes(MessageLimits /*limits*/) const override { return 0; }
+  void open(MessageLimits /*limits*/, const Arena& /*arena*/) override {}
+  std::optional<Request> receive() override { return {}; }
+  void send(std::size_t /*bytes*/) override {}
+  void wake() override {}
+  void close(ConnectionId id) override { wires_[id - 1]->open = false; }
+  [[nodiscard]] bool is_open(ConnectionId id) const override { return wires_[id - 1]->open; }
+  void answer(ConnectionId id, std::size_t bytes) override { wires_[id - 1]->reply_bytes = bytes; }
+  std::optional<Request> poll() override {
+    if (waiting_.empty()) return {};
+    const Request request = waiting_.front();
+    waiting_.pop_front();
+    return request;
+  }
+
+  Spec spec_;
+  std::unique_ptr<Drafter> drafter_;
+  worker::Figures figures_{kPlaces};
+  worker::DrafterHealth health_;
+  std::vector<std::byte> staging_;
+  std::vector<std::shared_ptr<Wire>> wires_;
+  std::deque<Request> waiting_;
+  worker::Dispatcher dispatcher_;
+};
+
+struct Fleet {
+  Time now = Clock::now();
+  std::array<std::unique_ptr<FleetWorker>, kWorkers> workers;
+};
+
+class FleetLink final : public transport::Link {
+ public:
+  FleetLink(Fleet& fleet, FleetWorker& worker)
+      : Link(Scheme::custom, {1U << 20, 4096}), fleet_(&fleet), worker_(&worker), wire_(worker.accept()) {}
+  FleetLink(const FleetLink&) = delete;
+  FleetLink& operator=(const FleetLink&) = delete;
+  ~FleetLink() override { wire_->open = false; }
+
+  bool begin(const transport::Call& call) override {
+    wire_->reply_bytes.reset();
+    wire_->request.assign(call.prefix.begin(), call.prefix.end());
+    for (const Bytes piece : call.pieces) wire_->request.insert(wire_->request.end(), piece.begin(), piece.end());
+    if (wire_->open) worker_->deliver(*wire_, fleet_->now);
+    return true;
+  }
+  Progress receive_some() override {
+    return !wire_->open ? fail("cut") : wire_->reply_bytes ? Progress::done : Progress::pending;
+  }
+  bool wait_to_receive(const transport::Deadline& /*deadline*/) override { return false; }
+  [[nodiscard]] Bytes reply() const override { return Bytes(wire_->reply).first(wire_->reply_bytes.value_or(0)); }
+  [[nodiscard]] bool has_hung_up() const override { return !wire_->open; }
+  void kill() override { wire_->open = false; }
+
+ private:
+  Fleet* fleet_;
+  FleetWorker* worker_;
+  std::shared_ptr<Wire> wire_;
+};
+
+class FleetEngine final : private client::Background, private client::Network {
+ public:
+  FleetEngine(Fleet& fleet, std::uint64_t seed, Census& census)
+      : fleet_(&fleet),
+        census_(&census),
+        dice_(seed),
+        options_{.spec = spec_with(kSlotsEach, 0), .bulk_deadline = 100ms, .ask_for_spec = PartialSpec{}},
+        connector_(options_, *this, seed),
+        slots_(options_.spec, 1),
+        driver_(options_, slots_, *this) {
+    for (std::uint32_t slot = 0; slot < kSlotsEach; ++slot) slots_.admit(slot);
+  }
+
+  void tick() {
+    if (fleet_->now >= next_attempt_) {
+      ready_ = connector_.attempt(fleet_->now).session;
+      next_attempt_ = ready_.link ? kNever : fleet_->now + connector_.pause();
+    }
+    if (asks_.empty()) return begin_round();
+    const Round* round = driver_.poll(fleet_->now);
+    if (round == nullptr) return;
+    for (const Ask& ask : std::exchange(asks_, {})) check(ask.slot, round->drafts[ask.slot]);
+  }
+
+ private:
+  void begin_round() {
+    for (std::uint32_t slot = 0; slot < kSlotsEach; ++slot) {
+      std::vector<std::uint64_t>& text = texts_[slot];
+      if (dice_.one_in(100)) {
+        slots_.release(slot);
+        slots_.admit(slot);
+        text.clear();
+      }
+      for (std::int64_t count = dice_.between(1, text.empty() ? 150 : 4); count > 0; --count) {
+        text.push_back(dice_.bits());
+        copy_bytes(row(text.back()), slots_.append(slot, std::ssize(text) - 1, 1));
+      }
+      asks_.push_back({.slot = slot, .anchor_token = 7});
+    }
+    driver_.begin(asks_, fleet_->now, true);
+  }
+
+  [[nodiscard]] Bytes row(const std::uint64_t& value) const {
+    return bytes_of(value).first(options_.spec.geometry.row_bytes());
+  }
+
+  void check(std::uint32_t slot, const Drafts& drafts) {
+    ++(*census_)[to_string(drafts.outcome)];
+    if (drafts.outcome != Outcome::drafted) return;
+    const std::vector<std::uint64_t>& text = texts_[slot];
+    WindowDigest digest;
+    for (std::size_t at = text.size() - std::min<std::size_t>(text.size(), options_.spec.geometry.window);
+         at < text.size(); ++at) {
+      digest.add_row(static_cast<std::int64_t>(at), row(text[at]));
+    }
+    HashDrafts expected = digest.finish(7, std::ssize(text));
+    for (const std::int32_t id : drafts.ids) {
+      expected.advance();
+      if (id != expected.id(options_.spec.geometry.vocab_size)) ++(*census_)["wrong"];
+    }
+  }
+
+  std::vector<std::string> find_workers() override { return {"0", "1", "2"}; }
+  transport::Dialed dial(const std::string& endpoint, Duration /*timeout*/) override {
+    const auto& worker = fleet_->workers.at(std::stoul(endpoint));
+    if (!worker || dice_.one_in(10)) throw std::runtime_error("unreachable");
+    return {std::make_unique<FleetLink>(*fleet_, *worker), endpoint};
+  }
+  void reconnect(client::Session session, std::string_view why) override {
+    ++(*census_)[why];
+    connector_.take_over(std::move(session), fleet_->now);
+    next_attempt_ = fleet_->now + connector_.pause();
+  }
+  void close(client::Session /*session*/) override {}
+  client::Session take_session() override { return std::exchange(ready_, {}); }
+  [[nodiscard]] bool is_disabled() const override { return false; }
+  void send(transport::Link& /*link*/, Time /*deadline*/) override {}
+  bool withdraw_send() override { return false; }
+  [[nodiscard]] bool is_sending() const override { return false; }
+
+  Fleet* fleet_;
+  Census* census_;
+  Dice dice_;
+  ClientOptions options_;
+  client::Connector connector_;
+  client::Session ready_;
+  Time next_attempt_;
+  std::array<std::vector<std::uint64_t>, kSlotsEach> texts_;
+  std::vector<Ask> asks_;
+  client::Slots slots_;
+  client::Driver driver_;
+};
+
+void run_fleet(std::uint64_t seed, Census& census) {
+  Dice dice(seed);
+  Fleet fleet;
+  std::array<Time, kWorkers> frozen_until{};
+  std::array<Time, kWorkers> ends_at{};
+  std::list<FleetEngine> engines;
+  for (std::uint64_t index = 0; index < kEngines; ++index) engines.emplace_back(fleet, seed * kEngines + index, census);
+  for (int tick = 0; tick < 3000; ++tick) {
+    fleet.now += 10ms;
+    for (std::size_t index = 0; index < kWorkers; ++index) {
+      auto& worker = fleet.workers[index];
+      if (!worker) {
+        if (tick > 0 && !dice.one_in(50)) continue;
+        worker = std::make_unique<FleetWorker>(static_cast<std::uint8_t>(dice.between(0, 2)));
+        ends_at[index] = fleet.now + dice.between(2, 40) * 1s;
+      }
+      if (dice.one_in(1000)) frozen_until[index] = fleet.now + dice.between(1, 500) * 1ms;
+      if (fleet.now + 1s >= ends_at[index] && dice.one_in(100)) worker->drain();
+      if (fleet.now >= frozen_until[index]) worker->take_turn();
+      if (fleet.now < ends_at[index]) continue;
+      census["merged steps"] += worker->merged_steps();
+      worker.reset();
+    }
+    for (FleetEngine& engine : engines) engine.tick();
+  }
+}
+
+TEST(FleetSimulator, NoDraftIsWrongAndMostRoundsAreDrafted) {
+  log::set_level("off");
+  Census census;
+  for (std::uint64_t seed = 1; seed <= 10; ++seed) run_fleet(seed, census);
+  EXPECT_EQ(census["wrong"], 0);
+  for (const char* event : {"merged steps", "timeout", "cut", "the worker is draining"})
+    EXPECT_GT(census[event], 0) << event;
+  EXPECT_GT(census["drafted"], 4 * (census["disconnected"] + census["breaker_open"]));
+}
+
+}  // namespace
+}  // namespace dspark::test
