@@ -65,9 +65,9 @@ class DSPARK_EXPORT Transport {
 
   // A transport that overrides both lets the steps of several engines share a batch.
   /// A request of another connection, if one is waiting, while earlier ones are still unanswered.
-  virtual std::optional<Request> poll() { return {}; }
+  virtual std::optional<Request> receive_another() { return {}; }
   /// As `send`, for the unanswered request of this connection.
-  virtual void answer(ConnectionId /*connection*/, std::size_t bytes) { send(bytes); }
+  virtual void send_reply_to(ConnectionId /*connection*/, std::size_t bytes) { send(bytes); }
 };
 
 }  // namespace dspark

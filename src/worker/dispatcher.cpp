@@ -36,7 +36,7 @@ void Dispatcher::handle(const Request& request, Time now) {
   const std::optional<protocol::Message> message = protocol::parse_message(request.message);
   const protocol::Header header = message ? message->header : protocol::Header{};
   const Bytes body = message ? message->body : Bytes{};
-  const auto answer = [&](std::size_t bytes) { transport_->answer(request.connection, bytes); };
+  const auto answer = [&](std::size_t bytes) { transport_->send_reply_to(request.connection, bytes); };
   if (const auto refusal = injector_.refuse(header, machine(), request.reply)) return answer(*refusal);
   const bool restarting = needs_drafter(header.op) && !drafter_is_ready(now);
 
@@ -67,7 +67,7 @@ void Dispatcher::handle(const Request& request, Time now) {
 void Dispatcher::take_turn() {
   // Bounded, so that a stream of other messages cannot keep the steps waiting.
   for (std::size_t left = engines_.is_shared() ? 2 * figures_->engines.size() : 0; left > 0; --left) {
-    const std::optional<Request> request = transport_->poll();
+    const std::optional<Request> request = transport_->receive_another();
     if (!request) break;
     handle(*request, Clock::now());
   }

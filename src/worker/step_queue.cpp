@@ -118,7 +118,7 @@ void StepQueue::answer(Step& step) {
   }
   if (step.pooled && is_draining()) store(step.reply, offsetof(protocol::Header, flags), protocol::kDraining);
   const std::optional<std::size_t> bytes = parts_.injector->tamper(engine.machine, step.reply, finished.reply_bytes);
-  bytes ? parts_.transport->answer(step.connection, *bytes) : parts_.transport->close(step.connection);
+  bytes ? parts_.transport->send_reply_to(step.connection, *bytes) : parts_.transport->close(step.connection);
 }
 
 }  // namespace dspark::worker

@@ -74,8 +74,8 @@ class FleetWorker final : private Transport {
   void wake() override {}
   void close(ConnectionId id) override { wires_[id - 1]->open = false; }
   [[nodiscard]] bool is_open(ConnectionId id) const override { return wires_[id - 1]->open; }
-  void answer(ConnectionId id, std::size_t bytes) override { wires_[id - 1]->reply_bytes = bytes; }
-  std::optional<Request> poll() override {
+  void send_reply_to(ConnectionId id, std::size_t bytes) override { wires_[id - 1]->reply_bytes = bytes; }
+  std::optional<Request> receive_another() override {
     if (waiting_.empty()) return {};
     const Request request = waiting_.front();
     waiting_.pop_front();

@@ -18,8 +18,8 @@ class NetworkTransport final : public Transport {
 
   std::optional<Request> receive() override { return poller_.receive(); }
   void send(std::size_t bytes) override { poller_.send(bytes); }
-  std::optional<Request> poll() override { return poller_.poll(); }
-  void answer(ConnectionId connection, std::size_t bytes) override { poller_.answer(connection, bytes); }
+  std::optional<Request> receive_another() override { return poller_.receive_another(); }
+  void send_reply_to(ConnectionId connection, std::size_t bytes) override { poller_.send_reply_to(connection, bytes); }
   void unprotect(ConnectionId connection) override { poller_.unprotect(connection); }
   void close(ConnectionId connection) override { poller_.close(connection); }
   void wake() override { poller_.wake(); }

@@ -45,7 +45,7 @@ std::optional<Request> Poller::receive() {
   }
 }
 
-std::optional<Request> Poller::poll() {
+std::optional<Request> Poller::receive_another() {
   // A large request takes many reads. It gets a few, and the rest after the next turn of the drafter.
   constexpr int kMaxPasses = 16;
   for (int pass = 0; pass < kMaxPasses; ++pass) {
@@ -71,7 +71,7 @@ std::optional<Request> Poller::take_request(const Incoming& incoming) {
   if (!incoming.is_echo) return Request{each.id, each.connection->scheme(), incoming.message, reply};
   const Bytes echo = incoming.message.first(std::min(incoming.message.size(), reply.size()));
   copy_bytes(echo, reply);
-  answer(each.id, echo.size());
+  send_reply_to(each.id, echo.size());
   return {};
 }
 
@@ -80,7 +80,7 @@ Poller::Seated* Poller::find(ConnectionId id) {
   return found != seated_.end() && found->id == id ? &*found : nullptr;
 }
 
-void Poller::answer(ConnectionId id, std::size_t reply_bytes) {
+void Poller::send_reply_to(ConnectionId id, std::size_t reply_bytes) {
   Seated* const each = find(id);
   if (each == nullptr) return;
   const Time now = Clock::now();

@@ -14,9 +14,9 @@ class Poller {
   Poller(Handover& handover, const Acceptors& acceptors, Duration spin);
 
   std::optional<Request> receive();
-  std::optional<Request> poll();
-  void send(std::size_t reply_bytes) { answer(last_request_, reply_bytes); }
-  void answer(ConnectionId id, std::size_t reply_bytes);
+  std::optional<Request> receive_another();
+  void send(std::size_t reply_bytes) { send_reply_to(last_request_, reply_bytes); }
+  void send_reply_to(ConnectionId id, std::size_t reply_bytes);
   void close(ConnectionId id);
   void on_hello(ConnectionId id);
   void protect(ConnectionId id);
