@@ -82,8 +82,11 @@ def draft(client, rows, first_pos):
 
 def test_the_batch_path_sends_the_bytes_of_a_tensor_on_the_device():
     rows = torch.randn(256 * 4, 3 * 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    with worker("--hidden=64", "--max-slots=256", "--max-rows=1024") as endpoint, client_of(endpoint) as client:
-        from_device, from_host = (draft(client, each, 0) for each in (rows.to(DEVICE), rows.view(torch.uint8).numpy()))
+    with worker("--hidden=64", "--max-slots=256", "--max-rows=1024") as endpoint:
+        with client_of(endpoint) as client:
+            from_device = draft(client, rows.to(DEVICE), 0)
+        with client_of(endpoint) as client:
+            from_host = draft(client, rows.view(torch.uint8).numpy(), 0)
     assert np.array_equal(from_device, from_host) and len(np.unique(from_host, axis=0)) == 256
 
 
