@@ -34,6 +34,13 @@ def home(request, tmp_path_factory):
     return folder
 
 
+def test_the_manylinux_wheel_has_the_licences_of_what_it_bundles(manylinux_wheel):
+    folders = {
+        name.split("/")[2] for name in zipfile.ZipFile(manylinux_wheel).namelist() if "dsparkd/licenses/" in name
+    }
+    assert {"openssl", "libsodium", "liburing"} <= folders
+
+
 def test_its_command_serves_a_python_drafter_with_its_own_interpreter(home):
     command = ["venv/bin/dsparkd", "serve", "--listen=127.0.0.1:0", "--drafter=python:repeat:make", *SMALL.flags()]
     with subprocess.Popen(command, cwd=home, env=OUTSIDE, stdout=subprocess.PIPE) as worker:
