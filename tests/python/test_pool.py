@@ -15,6 +15,7 @@ from support.python_drafters import geometry_of
 from support.worker import PATIENCE_S, SMALL, Worker, eventually
 
 import dsparkd
+from dsparkd.vllm.options import Options
 
 OTHER_WEIGHTS = replace(SMALL, identity="cd" * 32)
 
@@ -216,3 +217,15 @@ def test_sampled_steps_are_merged_only_if_each_keeps_its_step_id(reads_step_ids,
     pile_up(drafter, [(1, 1), (2, 1), (3, 1)], sampled=True)
     assert [len(batch) for batch in drafter.batches] == sizes
     assert len({step_id for batch in drafter.batches for _, _, step_id in batch}) == 3
+
+
+def test_the_vllm_options_reach_a_pool_with_a_key_and_follow_its_weights(tmp_path):
+    key = tmp_path / "key"
+    key.write_text("5" * 64)
+    flags = (f"--key-file={key}", "--max-engines=2")
+    with Worker(*flags) as one, Worker(*flags, geometry=OTHER_WEIGHTS) as two:
+        options = Options.parse({"endpoint": endpoints(one, two), "key_file": str(key)})
+        spec = options.fetch_spec()
+        one.kill()
+        with options.connect(spec, sampled=False) as client:
+            assert client.status().detail == two.endpoint() and client.spec.geometry.max_slots == 2
