@@ -1,4 +1,5 @@
 dspark_test(gid_table_test SOURCES gid_table_test.cpp LINKS dspark_transport)
+dspark_test(tokens_test SOURCES tokens_test.cpp LINKS dspark_transport)
 
 if(DSPARK_RDMA)
   dspark_program(ofl_rdma_peer SOURCES ofl_rdma_peer.c LINKS PkgConfig::rdma)
