@@ -17,7 +17,7 @@ constexpr std::size_t kMaxBlockSize = 1024;
 constexpr std::size_t kMaxHeadDim = 4096;
 
 Json negated(const Json& value) { return value.is_boolean() ? Json(!value.get<bool>()) : value; }
-Json is_zero(const Json& value) { return value == 0 || value == 1 ? Json(value == 0) : value; }
+Json is_zero(const Json& value) { return value.is_number_unsigned() && value <= 1 ? Json(value == 0) : value; }
 
 /// These ids name a layer's input, where a tap names its output.
 Json each_minus_one(const Json& value) {
