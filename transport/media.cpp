@@ -9,9 +9,10 @@ namespace transport {
 // Each is defined in its folder's medium.cpp.
 Medium tcp_medium();
 Medium rdma_medium();
+Medium shm_medium();
 
 std::span<const Medium> media() {
-  static const std::array kMedia = {tcp_medium(), rdma_medium()};
+  static const std::array kMedia = {tcp_medium(), rdma_medium(), shm_medium()};
   return kMedia;
 }
 

@@ -25,6 +25,8 @@ struct SchemeInfo {
   bool needs_echo = false;
   /// A HELLO closes the connection of this scheme that held the session before.
   bool hello_closes_previous = false;
+  /// If set, an endpoint without a scheme tries it only where this is true.
+  bool (*may_reach)(const Endpoint& endpoint) = nullptr;
 };
 
 struct Medium {

@@ -1,4 +1,4 @@
-// How messages reach a server. The built-in transport speaks TCP and RDMA; implement this to serve over anything else.
+// How messages reach a server. The built-in transport has TCP, RDMA and shared memory; implement this for others.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@ namespace dspark {
 /// Nonzero, and never used twice.
 using ConnectionId = std::uint64_t;
 
-enum class Scheme : std::uint8_t { custom, tcp, o1tcp, o1rdma, rdma };
+enum class Scheme : std::uint8_t { custom, tcp, o1tcp, o1rdma, rdma, shm };
 
 DSPARK_EXPORT std::string_view to_string(Scheme scheme);
 

@@ -8,7 +8,8 @@
 namespace dspark::cli {
 
 void ToolCommand::declare(Flags& flags) {
-  flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://]HOST:PORT").required = true;
+  flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://|shm://]HOST:PORT").required =
+      true;
   declare_own(flags);
   flags.text("--key-file", "PATH", target_.key_file, "The worker's shared secret");
   flags.toggle("--sampled", sampled_, "Use a sampled session");

@@ -4,7 +4,7 @@
 // The input is a byte that gives the size of the pieces, and the stream.
 #include "fuzz.hpp"
 #include "server/service.hpp"
-#include "transport/tcp/framer.hpp"
+#include "transport/server/framer.hpp"
 
 using namespace dspark;
 using namespace dspark::transport;

@@ -9,8 +9,8 @@ from support.wire import Entry
 from support.worker import SMALL, Worker
 
 HOST = os.environ.get("DSPARK_HOST", "127.0.0.1")
-SCHEMES = os.environ.get("DSPARK_SCHEMES", "tcp,o1tcp").split(",")
-CASES = [(scheme, io) for scheme in SCHEMES for io in (["auto"] if "rdma" in scheme else ["uring", "sockets"])]
+SCHEMES = os.environ.get("DSPARK_SCHEMES", "tcp,o1tcp,shm").split(",")
+CASES = [(scheme, io) for scheme in SCHEMES for io in (["uring", "sockets"] if "tcp" in scheme else ["auto"])]
 PING = wire.frame(wire.PING, 1, 0)
 
 

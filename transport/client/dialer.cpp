@@ -32,6 +32,7 @@ Dialer::Dialer(std::string_view endpoint, const LinkShape& shape, std::shared_pt
 Dialed Dialer::dial(Duration timeout, int cancel_fd) {
   std::string failures;
   for (const Route& route : routes_) {
+    if (!endpoint_.scheme && route.scheme.may_reach != nullptr && !route.scheme.may_reach(endpoint_)) continue;
     const std::string name = fmt::format("{}://{}", route.scheme.name, endpoint_.worker.text());
     // A fabric that swallows packets must not hold up the fallback for long.
     const Duration share = &route == &routes_.back() ? timeout : timeout / 5;

@@ -35,7 +35,8 @@ class OptionalRdma final : public Acceptor {
   }
 
   std::unique_ptr<Connection> accept(const GreetedPeer& peer) override {
-    if (!peer.hello || peer.hello->backend == ofl::Backend::tcp) return nullptr;
+    const ofl::Backend backend = peer.hello ? peer.hello->backend : ofl::Backend::tcp;
+    if (backend != ofl::Backend::rdma && backend != ofl::Backend::rdma_token) return nullptr;
     if (!verbs_) throw std::runtime_error("RDMA is off on this worker; use o1tcp://");
     return verbs_->accept(peer);
   }

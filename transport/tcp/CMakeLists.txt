@@ -1,4 +1,4 @@
-target_sources(dspark_transport PRIVATE framer.cpp medium.cpp tcp_connection.cpp tcp_link.cpp)
+target_sources(dspark_transport PRIVATE medium.cpp tcp_connection.cpp tcp_link.cpp)
 
 if(DSPARK_URING)
   pkg_check_modules(uring IMPORTED_TARGET GLOBAL liburing>=2.3)

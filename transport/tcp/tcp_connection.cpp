@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "transport/tcp/framer.hpp"
+#include "transport/server/framer.hpp"
 
 namespace dspark::transport {
 namespace {

@@ -30,7 +30,8 @@ std::string find_refusal(const Hello& asked, std::string_view service, MessageLi
   if (unpadded(asked.service) != service) {
     return fmt::format("this worker serves {}, not '{}'", service, printable(unpadded(asked.service)));
   }
-  if (asked.backend != Backend::tcp && asked.backend != Backend::rdma && asked.backend != Backend::rdma_token) {
+  if (std::ranges::count(std::array{Backend::tcp, Backend::rdma, Backend::rdma_token, Backend::shm}, asked.backend) ==
+      0) {
     return fmt::format("backend {} is unknown", static_cast<std::uint32_t>(asked.backend));
   }
   if (asked.limits.request_bytes > limits.request_bytes || asked.limits.reply_bytes > limits.reply_bytes) {

@@ -21,7 +21,9 @@ enum class Backend : std::uint32_t {
   tcp = 1,
   rdma,
   /// Our own, inside TLS: it asks for a token that admits one rdma:// connection.
-  rdma_token = 0x100
+  rdma_token = 0x100,
+  /// Our own: it asks for memory to share.
+  shm
 };
 
 struct Header {

@@ -13,6 +13,7 @@
 #include "base/log.hpp"
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
+#include "base/unix_socket.hpp"
 #include "drafter/child/lines.hpp"
 
 namespace dspark::child {
@@ -65,10 +66,8 @@ class SpawnSettings {
 }  // namespace
 
 Process::Process(const std::vector<std::string>& command) {
-  std::array<int, 2> ends = {-1, -1};
-  ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
-  control_ = checked_fd(ends[0], "socketpair");
-  const Fd theirs(ends[1]);
+  Fd theirs;
+  std::tie(control_, theirs) = make_socket_pair();
   pid_ = SpawnSettings(theirs.get()).spawn(command);
   // Where this fails, as before Linux 5.3, the socket's closing still tells.
   exited_ = Fd(static_cast<int>(::syscall(kSysPidfdOpen, pid_, 0)));
@@ -81,20 +80,7 @@ Process::~Process() {
 }
 
 void Process::send(std::string_view line, std::span<const int> descriptors) {
-  iovec data{const_cast<char*>(line.data()), line.size()};
-  std::vector<char> rights(CMSG_SPACE(descriptors.size_bytes()));
-  msghdr message{};
-  message.msg_iov = &data;
-  message.msg_iovlen = 1;
-  if (!descriptors.empty()) {
-    message.msg_control = rights.data();
-    message.msg_controllen = rights.size();
-    const cmsghdr header{CMSG_LEN(descriptors.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
-    std::memcpy(rights.data(), &header, sizeof header);
-    std::memcpy(&rights[CMSG_LEN(0)], descriptors.data(), descriptors.size_bytes());
-  }
-  if (::sendmsg(control_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL) != std::ssize(line))
-    throw std::runtime_error(kGone);
+  if (!send_with_fds(control_.get(), std::as_bytes(std::span(line)), descriptors)) throw std::runtime_error(kGone);
 }
 
 void Process::receive() {

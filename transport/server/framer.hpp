@@ -9,7 +9,8 @@ namespace dspark::transport {
 class Framer {
  public:
   Framer() = default;
-  /// `scheme` is tcp or o1tcp. `already_read` is what the stream began with.
+  /// A frame starts with an ofl header for o1tcp, and else with its length. `already_read` is what the stream began
+  /// with.
   Framer(Scheme scheme, MessageLimits granted, const Seat& seat, Bytes already_read);
 
   /// Where to receive next. It may move what is held, so no receive or request may be outstanding.

@@ -1,4 +1,4 @@
-#include "transport/tcp/framer.hpp"
+#include "transport/server/framer.hpp"
 
 #include <utility>
 

@@ -1,0 +1,141 @@
+"""What is particular to shm://: who gets it, what it costs, and what a peer can do to its memory."""
+
+import json
+import os
+import random
+import signal
+import socket
+import struct
+import subprocess
+import time
+from contextlib import closing, suppress
+
+import pytest
+from support import needs, process, wire
+from support.wire import Entry
+from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker, eventually, run
+
+PING = wire.frame(wire.PING, 1, 0)
+
+
+def probed_endpoint(*arguments, prefix=()):
+    command = [*prefix, DSPARKD, "probe", "--json", "--count=3", *map(str, arguments)]
+    report = json.loads(subprocess.run(command, capture_output=True, timeout=PATIENCE_S, check=False).stdout)
+    return report.get("endpoint") or report["error"]
+
+
+def test_a_bare_endpoint_takes_it_unless_it_chooses_an_address():
+    with Worker() as worker:
+        bare = f"127.0.0.1:{worker.port}"
+        assert probed_endpoint(bare) == worker.endpoint("shm")
+        assert probed_endpoint(f"{bare}?bind=127.0.0.1").startswith("o1tcp://")
+
+
+def test_it_needs_only_the_network_namespace_in_common():
+    apart = [
+        *needs.mount_namespace(),
+        "--ipc",
+        "--pid",
+        "--fork",
+        "sh",
+        "-c",
+        'mount -t tmpfs none /dev/shm && "$@"',
+        "-",
+    ]
+    with Worker() as worker:
+        assert probed_endpoint(f"127.0.0.1:{worker.port}", prefix=apart) == worker.endpoint("shm")
+
+
+def test_allow_and_the_key_apply(tmp_path):
+    key = tmp_path / "key"
+    key.write_text("a secret of more than thirty-two characters")
+    key.chmod(0o600)
+    with Worker("--key-file", key, "--allow", "127.0.0.1") as worker:
+        endpoint = worker.endpoint("shm")
+        assert probed_endpoint(endpoint, "--key-file", key) == endpoint
+        assert run("probe", endpoint).returncode == 1
+        assert run("probe", f"{endpoint}?bind=127.0.0.4", "--key-file", key).returncode == 1
+        worker.wait_for_log(r"refused 127\.0\.0\.4")
+
+
+def test_a_peer_whose_unix_socket_is_elsewhere_is_told_why():
+    hello = wire.OFL_HELLO.pack(0x101, 4096, 4096, 1, 0, 0, b"", 0, 0, b"dspark-v1", b"nobody has this name")
+    with Worker() as worker, closing(worker.connect()) as link:
+        link.sock.sendall(wire.OFL_HEADER.pack(b"OFL1", 1, 1, 0, 0, 0, 0, 0, len(hello), 0, 0, 0, 0, 0) + hello)
+        assert b"one network namespace" in wire.OFL_HELLO.unpack(link.read(304)[64:])[10]
+
+
+@pytest.mark.release_only
+def test_no_system_call_while_both_ends_spin(tmp_path):
+    rounds, traces = 20_000, (tmp_path / "worker", tmp_path / "client")
+    worker_tracer, client_tracer = (["strace", "-f", "-o", trace] for trace in traces)
+    with Worker("--drafter=null", "--spin-ms=1000", prefix=worker_tracer) as worker:
+        bench = [DSPARKD, "bench", worker.endpoint("shm"), "--shapes=ping,1x2", f"--rounds={rounds}"]
+        subprocess.run([*client_tracer, *bench], capture_output=True, timeout=5 * PATIENCE_S, check=True)
+        os.kill(int(traces[0].read_text().split()[0]), signal.SIGTERM)
+        assert worker.wait() == 0
+    # Starting takes some, and on a busy machine an end is sometimes kept waiting for long enough to sleep.
+    assert all(100 < len(trace.read_text().splitlines()) < rounds for trace in traces)
+
+
+def test_an_idle_connection_keeps_no_core_busy_and_still_wakes_the_worker():
+    with Worker() as worker, closing(worker.connect("shm")) as link:
+        data_thread = process.thread(worker.process.pid, "dspark-data")
+        for _ in range(3):
+            assert link.call(PING) == PING
+            eventually(lambda: (data_thread / "stat").read_text().rpartition(")")[2].split()[0] == "S")
+        before = process.status_field(data_thread, "voluntary_ctxt_switches")
+        time.sleep(0.2)
+        assert process.status_field(data_thread, "voluntary_ctxt_switches") <= before + 1
+
+
+def test_the_memory_cannot_shrink_and_is_never_anothers():
+    row = b"a row of theirs".ljust(SMALL.row_bytes, b"!")
+    with Worker() as worker, worker.session("shm") as session:
+        session.step([Entry(0, 1, 0, 1, 1)], row)
+        assert session.link.memory.find(row) > 0
+        with pytest.raises(PermissionError):
+            os.ftruncate(session.link.memory_fd, 0)
+        with closing(worker.connect("shm")) as beside:
+            assert beside.memory.find(row) < 0
+        session.link.close()
+        with closing(worker.connect("shm")) as successor:
+            assert successor.call(PING) == PING
+            assert successor.memory.find(row) < 0
+
+
+def test_rows_that_are_rewritten_in_mid_step_do_not_reach_the_drafter():
+    rows = wire.filler("rows", 2 * SMALL.row_bytes)
+    with Worker("--inject", "delay=200") as worker, worker.session("shm") as session:
+        link, message = session.link, session.step_message([Entry(0, 1, 0, 2, 2)], rows)
+        link.send(struct.pack("<I", len(message)) + message)
+        eventually(lambda: link.words[link.REQUESTS[1] // 8] == link.written)
+        link.memory[4096:8192] = bytes(4096)
+        [draft] = wire.drafts(link.read(struct.unpack("<I", link.read(4))[0]))
+    window = [(0, rows[: SMALL.row_bytes]), (1, rows[SMALL.row_bytes :])]
+    assert list(draft.ids) == wire.hash_drafts(window, 7, 2, SMALL.num_spec, SMALL.vocab_size)[0]
+
+
+def test_whoever_has_the_memory_but_not_the_grant_is_not_served():
+    with Worker() as worker, closing(worker.connect("shm")) as link:
+        link.memory[512:528] = bytes(16)
+        with pytest.raises(ConnectionError):
+            link.call(PING)
+        worker.wait_for_log("another process than the one that asked")
+
+
+def test_a_peer_that_scribbles_or_dies_harms_only_itself():
+    chance = random.Random(5)
+    with Worker() as worker, worker.session("shm") as session:
+        idle_descriptors = process.descriptors(worker.process.pid)
+        for position in range(60):
+            with closing(worker.connect("shm")) as link:
+                assert link.call(PING) == PING
+                link.memory[4096 : 4096 + 256] = chance.randbytes(256)
+                for cursor in chance.sample(range(0, 512, 64), 3):
+                    link.words[cursor // 8] = chance.choice([0, 35, 37, 200, 1 << 20, 1 << 21, 2**64 - 1])
+                with suppress(OSError):
+                    link.request_bell.sendall(b"!") if position % 2 else link.request_bell.shutdown(socket.SHUT_RDWR)
+                assert session.step([Entry(0, 1, position, 1, position + 1)])[0].status == wire.OK
+        worker.wait_for_log("broke the rules of the shared memory|the peer closed it")
+        eventually(lambda: process.descriptors(worker.process.pid) <= idle_descriptors)
