@@ -22,7 +22,7 @@ HOSTS = {
     "Python, as a child": [*SERVE, "--drafter=python:idle_drafter:IdleDrafter", f"--python={sys.executable}"],
 }
 # Back to back, and at an engine's pace, where each round finds the caches colder.
-ROUNDS_BY_CADENCE_MS = {0: 2000, 40: 40}
+ROUNDS_BY_CADENCE_MS = {0: 2000, 40: 60}
 BLOCKS = 5
 
 

@@ -1,2 +1,3 @@
 dspark_program(floor_server SOURCES floor_server.cpp LINKS dspark_protocol dspark_transport)
-dspark_program(timing_client SOURCES timing_client.cpp LINKS dspark_client)
+dspark_program(timing_client SOURCES timing_client.cpp LINKS dspark_tools)
+dspark_program(projecting_worker SOURCES projecting_worker.cpp LINKS dspark_server)

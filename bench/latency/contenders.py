@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import struct
 import subprocess
 import threading
 import urllib.request
@@ -25,11 +26,14 @@ class Shape:
     rows: int
     # Back to back, this many take a few milliseconds.
     rounds_per_turn: int
+    hidden: int = 5120
+    taps: int = 3
 
 
 PING, DECODE = Shape("PING", 0, 0, 200), Shape("4x5", 4, 5, 40)
 DECODE_SHAPES = [Shape("1x1", 1, 1, 200), Shape("1x6", 1, 6, 100), DECODE]
 SHAPES = [PING, *DECODE_SHAPES, Shape("1x128", 1, 128, 8), Shape("4x128", 4, 128, 3)]
+SHAPES_4B = [Shape("4x5", 4, 5, 40, 2560, 5), Shape("1x128", 1, 128, 8, 2560, 5)]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ def time_us(contenders: list[Contender], shape: Shape, turns: int, rounds: int, 
     words: list[object] = [
         BUILD / "timing_client",
         CLIENT_CPU,
+        shape.hidden,
+        shape.taps,
         shape.requests,
         shape.rows,
         turns,
@@ -76,6 +82,19 @@ class Servers(ExitStack):
 
     def floor(self, name: str, waiting: str = "spin") -> Contender:
         return self._start(name, [*ON_SERVER_CPU, str(BUILD / "floor_server"), waiting], "tcp", "bare")
+
+    def projecting(self, name: str, client: str) -> Contender:
+        return self._start(name, [*ON_SERVER_CPU, str(BUILD / "projecting_worker")], "tcp", client)
+
+    def crowded(self, name: str, engines: int, *flags: str) -> Contender:
+        """A worker whose other engines are connected, and between their rounds."""
+        worker = self.worker(name, f"--max-connections={engines + 3}", *flags)
+        ping = struct.pack("<I4sHH24x", 32, b"DSP1", 1, 5)
+        for _ in range(engines - 1):
+            other = self.enter_context(socket.create_connection(("127.0.0.1", int(worker.endpoint.split(":")[-1]))))
+            other.sendall(ping)
+            other.recv(len(ping))
+        return worker
 
     def _start(self, name: str, command: list[str], scheme: str, client: str) -> Contender:
         server = self.enter_context(running(command))

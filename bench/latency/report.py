@@ -33,16 +33,17 @@ def table(times: Times, percentile: int, shapes: list[str] | None = None) -> str
 def plot(panels: dict[str, Times], path: Path) -> None:
     plt.switch_backend("svg")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dsparkd"})
-    canvas, axes = plt.subplots(len(panels), figsize=(9, 5.5), sharex=True, layout="constrained")
+    canvas, axes = plt.subplots(len(panels), figsize=(9, 5.5), layout="constrained")
+    everyone = dict.fromkeys(name for times in panels.values() for name in times)
+    colors = {name: f"C{index}" for index, name in enumerate(everyone)}
     for panel, (title, times) in zip(axes, panels.items(), strict=True):
         floor = {shape: np.median(rounds) for shape, rounds in times[FLOOR].items()}
         names = [name for name in times if name != FLOOR]
         for index, name in enumerate(names):
             places = np.arange(len(floor)) + (index + 1) / (len(names) + 1) - 0.5
             ratios = [np.median(times[name][shape]) / floor[shape] for shape in floor]
-            panel.bar(places, ratios, 0.9 / (len(names) + 1), label=name)
+            panel.bar(places, ratios, 0.9 / (len(names) + 1), label=name, color=colors[name])
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.axhline(1.1, color="black", linewidth=0.8, linestyle=":")
         panel.set_xticks(range(len(floor)), list(floor))
         panel.set(title=title, ylabel="p50 / the floor's p50")
     canvas.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)

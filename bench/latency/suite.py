@@ -9,19 +9,38 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import report
-from contenders import BUILD, DECODE, DECODE_SHAPES, SHAPES, Contender, Servers, Shape, monitored, sockperf_us, time_us
+from contenders import (
+    BUILD,
+    DECODE,
+    DECODE_SHAPES,
+    PING,
+    SHAPES,
+    SHAPES_4B,
+    Contender,
+    Servers,
+    Shape,
+    monitored,
+    sockperf_us,
+    time_us,
+)
 from tqdm import tqdm
 
 BENCH = Path(__file__).resolve().parents[1]
 CADENCE_MS = 42
-SILENCE_MS = 3000
 TURNS = 10
-PARTS = ["core", "tcp", "client", "sizes", "rdma"]
+PARTS = ["core", "latency", "projected", "uring", "client", "hosting", "sizes", "native", "rdma"]
 
+SCRIPTS = {
+    "hosting": ("Python drafters", "run.py"),
+    "sizes": ("Real sizes", "run.py"),
+    "native": ("The native drafter", "side_by_side.py"),
+    "rdma": ("RDMA", "run.py"),
+}
 Run = Callable[[list[Contender], Shape], list[list[float]]]
 
 
@@ -31,10 +50,6 @@ def back_to_back(contenders: list[Contender], shape: Shape) -> list[list[float]]
 
 def at_cadence(contenders: list[Contender], shape: Shape) -> list[list[float]]:
     return time_us(contenders, shape, TURNS, 1, CADENCE_MS)
-
-
-def after_silence(contenders: list[Contender], shape: Shape) -> list[list[float]]:
-    return time_us(contenders, shape, 1, 1, SILENCE_MS)
 
 
 def beside_monitors(contenders: list[Contender], shape: Shape) -> list[list[float]]:
@@ -60,13 +75,11 @@ def section(title: str, *parts: str) -> None:
     print(f"### {title}\n", *parts, sep="\n", flush=True)
 
 
-def measure_tcp(servers: Servers, repeats: int, plot: Path) -> None:
-    floor = servers.floor(report.FLOOR)
-    everyone = [floor, servers.floor("floor again"), servers.floor("blocking", "block")]
-    for io, scheme in itertools.product(["sockets", "uring"], ["tcp", "o1tcp"]):
-        everyone.append(servers.worker(f"{io}, {scheme}", f"--tcp-io={io}", scheme=scheme))
-
-    fast = interleave(back_to_back, everyone, SHAPES, repeats)
+def measure_latency(servers: Servers, repeats: int, plot: Path) -> None:
+    floor, again = servers.floor(report.FLOOR), servers.floor("floor again")
+    tcp = [servers.worker(f"{scheme}://", scheme=scheme) for scheme in ("tcp", "o1tcp")]
+    shm = servers.worker("shm://", scheme="shm", client="draft")
+    fast = interleave(back_to_back, [floor, again, servers.floor("blocking", "block"), *tcp, shm], SHAPES, repeats)
     outside = np.median([sockperf_us() for _ in range(3)])
     section(
         "Back to back",
@@ -74,16 +87,28 @@ def measure_tcp(servers: Servers, repeats: int, plot: Path) -> None:
         f"sockperf's p50 for a PING's 36 bytes is {outside:.1f} µs.\n",
         report.table(fast, 99, [shape.name for shape in DECODE_SHAPES]),
     )
-    paced = interleave(at_cadence, everyone, SHAPES, repeats)
+    # A cold round varies far more than a hot one, so this takes many.
+    paced = interleave(at_cadence, [floor, again, tcp[0], shm], [PING, *DECODE_SHAPES[1:]], 5 * repeats)
     section(f"One round every {CADENCE_MS} ms", report.table(paced, 50))
     report.plot({"Back to back": fast, f"One round every {CADENCE_MS} ms": paced}, plot)
 
-    few = (repeats + 1) // 2
-    section(
-        "The first round after 3 s of silence", report.table(interleave(after_silence, everyone, [DECODE], few), 50)
-    )
-    workers = [servers.worker("worker"), servers.worker("worker, probed and scraped", "--metrics=127.0.0.1:0")]
-    section("Beside monitors", report.table(interleave(beside_monitors, [floor, *workers], DECODE_SHAPES, few), 99))
+    workers = [tcp[0], servers.worker("probed and scraped", "--metrics=127.0.0.1:0")]
+    watched = interleave(beside_monitors, [floor, *workers], DECODE_SHAPES, (repeats + 2) // 3)
+    section("Beside monitors", report.table(watched, 99))
+
+
+def measure_projected(servers: Servers, repeats: int) -> None:
+    rows = [servers.projecting("whole rows", "draft"), servers.projecting("projected rows", "projected")]
+    times = interleave(back_to_back, [servers.floor("floor, whole rows"), *rows], SHAPES_4B, repeats)
+    section("Projected rows", report.table(times, 50), output_of(sys.executable, BENCH / "latency" / "projection.py"))
+
+
+def measure_uring(servers: Servers, repeats: int) -> None:
+    for engines, (waiting, spin_ms) in itertools.product([1, 4, 8, 32], [("polling", 500), ("asleep", 0)]):
+        pair = [servers.crowded(io, engines, f"--tcp-io={io}", f"--spin-ms={spin_ms}") for io in ("sockets", "uring")]
+        times = interleave(back_to_back, pair, [PING, *DECODE_SHAPES], repeats)
+        section(f"io_uring with {engines} connected, {waiting}", report.table(times, 50))
+        servers.close()
 
 
 def measure_client(servers: Servers, repeats: int) -> None:
@@ -117,25 +142,27 @@ def measure_core() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
+    parser.add_argument("--only", choices=[*PARTS, "tcp"], action="append", help="run just this part")
     parser.add_argument("--repeats", type=int, default=6, help="runs of each kind over TCP (default: 6)")
     parser.add_argument("--plot", type=Path, default=BUILD / "latency.svg", help="default: build/latency.svg")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
-    parts = options.only or PARTS
+    parts = {"latency" if part == "tcp" else part for part in options.only or PARTS}
     if "core" in parts:
         measure_core()
-    if "tcp" in parts:
+    with_servers = {
+        "latency": partial(measure_latency, plot=options.plot),
+        "projected": measure_projected,
+        "uring": measure_uring,
+        "client": measure_client,
+    }
+    for part in filter(parts.__contains__, with_servers):
         with Servers() as servers:
-            measure_tcp(servers, options.repeats, options.plot)
-    if "client" in parts:
-        with Servers() as servers:
-            measure_client(servers, options.repeats)
-    if "sizes" in parts:
-        section("Real sizes", output_of(sys.executable, BENCH / "sizes" / "run.py"))
-    if "rdma" in parts:
-        section("RDMA", output_of(sys.executable, BENCH / "rdma" / "run.py"))
+            with_servers[part](servers, options.repeats)
+    for part in filter(parts.__contains__, SCRIPTS):
+        title, script = SCRIPTS[part]
+        section(title, output_of(sys.executable, BENCH / part / script))
 
 
 if __name__ == "__main__":

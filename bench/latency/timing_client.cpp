@@ -1,12 +1,14 @@
-// timing_client CPU REQUESTS ROWS TURNS ROUNDS_PER_TURN GAP_US {bare|draft|submit ENDPOINT SERVER_PID}...
+// timing_client CPU HIDDEN TAPS REQUESTS ROWS TURNS ROUNDS_PER_TURN GAP_US {CLIENT ENDPOINT SERVER_PID}...
 // Times rounds against several servers in short turns, and prints a line of times in ns for each. 0 requests make a
 // PING. The rows are written before the clock starts, as an engine has them, and the caller stays busy in the gaps.
+// CLIENT is bare, or else the library: draft, submit, or projected (draft, with projected rows).
 #include <fcntl.h>
 #include <sched.h>
 
 #include <csignal>
 #include <iostream>
 #include <list>
+#include <numeric>
 #include <variant>
 
 #include "base/memory.hpp"
@@ -14,6 +16,7 @@
 #include "client/connector.hpp"
 #include "protocol/hello.hpp"
 #include "protocol/step.hpp"
+#include "tools/bare_connection.hpp"
 #include "transport/client/handshake.hpp"
 
 namespace dspark {
@@ -24,6 +27,7 @@ using namespace std::chrono_literals;
 struct Shape {
   std::uint32_t requests;
   std::uint32_t rows;
+  Spec spec;
 };
 
 void stay_busy_until(Time end) {
@@ -34,7 +38,7 @@ void stay_busy_until(Time end) {
 /// One blocking send, and a spin on the reply.
 class BareClient {
  public:
-  BareClient(const std::string& url, Shape shape) : shape_(shape) {
+  BareClient(const std::string& url, const Shape& shape) : spec_(shape.spec), shape_(shape) {
     const auto endpoint = transport::Endpoint::parse(url);
     const transport::Deadline deadline{Clock::now() + 10s};
     socket_ = transport::connect_socket(endpoint, deadline);
@@ -111,9 +115,11 @@ class BareClient {
 /// Times `draft`, or else `submit` alone.
 class LibraryClient {
  public:
-  LibraryClient(const std::string& url, Shape shape, bool submits)
-      : client_({.endpoint = url, .deadline = 10s}), rows_(shape.rows), submits_(submits) {
+  LibraryClient(const std::string& url, const Shape& shape, std::string_view kind)
+      : client_({.endpoint = url, .spec = shape.spec, .deadline = 10s}), rows_(shape.rows), submits_(kind == "submit") {
+    if (kind == "projected") client_.prefer_projected_rows();
     if (!client_.wait_ready(10s).connected) throw std::runtime_error(client_.status().detail);
+    if (kind == "projected" && !client_.projection()) throw std::runtime_error("the worker offers no projection");
     for (std::uint32_t slot = 0; slot < shape.requests; ++slot) {
       client_.admit(slot);
       asks_.push_back({.slot = slot, .anchor_token = 0});
@@ -146,12 +152,23 @@ class LibraryClient {
   std::int64_t position_ = 0;
 };
 
+/// The library has no PING of its own, so this is that of `dsparkd probe`.
+class PingClient {
+ public:
+  explicit PingClient(const std::string& url) : connection_({.endpoint = url}) { connection_.connect(); }
+  Duration run_round() { return connection_.ping(); }
+
+ private:
+  tools::BareConnection connection_;
+};
+
 /// The servers spin on one core, so each is stopped unless it has the turn.
 class Contender {
  public:
-  Contender(std::string_view kind, const std::string& url, pid_t server, Shape shape)
-      : client_(kind == "bare" ? AnyClient(std::in_place_type<BareClient>, url, shape)
-                               : AnyClient(std::in_place_type<LibraryClient>, url, shape, kind == "submit")),
+  Contender(std::string_view kind, const std::string& url, pid_t server, const Shape& shape)
+      : client_(kind == "bare"        ? AnyClient(std::in_place_type<BareClient>, url, shape)
+                : shape.requests == 0 ? AnyClient(std::in_place_type<PingClient>, url)
+                                      : AnyClient(std::in_place_type<LibraryClient>, url, shape, kind)),
         server_(server) {
     ::kill(server_, SIGSTOP);
   }
@@ -177,7 +194,7 @@ class Contender {
   }
 
  private:
-  using AnyClient = std::variant<BareClient, LibraryClient>;
+  using AnyClient = std::variant<BareClient, LibraryClient, PingClient>;
 
   AnyClient client_;
   pid_t server_;
@@ -186,9 +203,11 @@ class Contender {
 
 void run(const std::vector<std::string>& words) {
   const auto number = [&](std::size_t index) { return parse_number<std::uint32_t>(words.at(index)).value(); };
+  Shape shape{number(3), number(4), {{.hidden = number(1), .taps = std::vector<std::int32_t>(number(2))}}};
+  std::iota(shape.spec.geometry.taps.begin(), shape.spec.geometry.taps.end(), Geometry{}.taps.front());
   std::list<Contender> contenders;
-  for (std::size_t at = 6; at < words.size(); at += 3) {
-    contenders.emplace_back(words[at], words.at(at + 1), number(at + 2), Shape{number(1), number(2)});
+  for (std::size_t at = 8; at < words.size(); at += 3) {
+    contenders.emplace_back(words[at], words.at(at + 1), number(at + 2), shape);
   }
   // Only now, so that the library's own thread stays free to use another core.
   cpu_set_t only{};
@@ -197,8 +216,8 @@ void run(const std::vector<std::string>& words) {
 
   // Long enough for TCP's buffers and windows to have grown.
   for (Contender& contender : contenders) contender.take_turn(30ms, 0, {});
-  for (std::uint32_t turn = 0; turn < number(3); ++turn) {
-    for (Contender& contender : contenders) contender.take_turn(1ms, number(4), std::chrono::microseconds{number(5)});
+  for (std::uint32_t turn = 0; turn < number(5); ++turn) {
+    for (Contender& contender : contenders) contender.take_turn(1ms, number(6), std::chrono::microseconds{number(7)});
   }
   for (const Contender& contender : contenders) contender.print();
 }

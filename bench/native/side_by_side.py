@@ -1,6 +1,6 @@
-"""Times steps of the native drafter, of the PyTorch drafter and of two floors, at the shape of DeepSeek's 4B drafter.
+"""Times steps of the native drafter, of its peers and of two floors, at the shape of DeepSeek's 4B drafter.
 
-    .venv/bin/python bench/native/side_by_side.py FOLDER
+    .venv/bin/python bench/native/side_by_side.py [FOLDER]
 
 FOLDER gets a checkpoint of random weights (2.8 GB) unless it has one. Each drafter runs in a `dsparkd serve` of its
 own, and a step's time is its round trip over loopback TCP. The contenders take turns, so that they share any noise.
@@ -9,6 +9,7 @@ own, and a step's time is its round trip over loopback TCP. The contenders take 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -18,10 +19,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import ggml_peer
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
@@ -30,11 +32,14 @@ from support.worker import BUILD, Worker
 
 HIDDEN, INTERMEDIATE, LAYERS, HEADS, KEY_HEADS, HEAD_DIM = 2560, 9728, 5, 32, 8, 128
 VOCABULARY, MASK_TOKEN, RANK, BLOCK, TAPS, WINDOW = 151936, 151669, 256, 7, (1, 9, 17, 25, 33), 128
+LONG_WINDOW = 2048
 GEOMETRY = wire.Geometry(HIDDEN, TAPS, WINDOW, BLOCK, VOCABULARY, MASK_TOKEN, max_slots=4, max_rows=4 * WINDOW)
 
+LONG = f"native-int4, context {LONG_WINDOW}"
 DRAFTERS = {
     "native-bf16": ["dspark", "--weights", "bf16"],
     "native-int8": ["dspark", "--weights", "int8"],
+    "native-int4": ["dspark", "--weights", "int4"],
     "torch-bf16": ["torch", "--dtype", "bfloat16"],
     "torch-float32": ["torch", "--dtype", "float32"],
 }
@@ -82,11 +87,17 @@ def count_weights(*name_parts: str) -> int:
     return sum(math.prod(shape) for name, shape in tensor_shapes().items() if any(part in name for part in name_parts))
 
 
+def products(step: Step) -> list[ggml_peer.Product]:
+    """A step's matrix products, with all of its rows in each."""
+    new_rows, block_rows = step.requests * step.new_rows, step.requests * BLOCK
+    rows = {"fc.": [new_rows], "k_proj": [new_rows + block_rows], "v_proj": [new_rows + block_rows]}
+    rows |= {"_proj.": [block_rows], "lm_head": [block_rows], "markov_w2": [step.requests] * BLOCK}
+    counts = {name: next((rows[part] for part in rows if part in name), []) for name in tensor_shapes()}
+    return [ggml_peer.Product(name, count) for name in counts for count in counts[name]]
+
+
 def multiply_adds(step: Step) -> int:
-    """Those of a step's matrix products."""
-    per_context_row = count_weights("fc.", "k_proj", "v_proj")
-    per_block_row = count_weights("_proj.", "lm_head", "markov_w2")
-    return step.requests * (step.new_rows * per_context_row + BLOCK * per_block_row)
+    return sum(rows * math.prod(tensor_shapes()[weights]) for weights, rows in products(step))
 
 
 def random_bf16(random: np.random.Generator, count: int) -> bytes:
@@ -135,11 +146,11 @@ class Engine:
     """Keeps every slot's window full, and times steps."""
 
     def __init__(self, worker: Worker, session: wire.Session) -> None:
-        self._pid, self._session = worker.process.pid, session
+        self._pid, self._session, self._window = worker.process.pid, session, session.geometry.window
         self._rows = random_bf16(np.random.default_rng(1), WINDOW * HIDDEN * len(TAPS))
-        self._anchors = [WINDOW] * GEOMETRY.max_slots
-        for slot in range(GEOMETRY.max_slots):
-            session.step([wire.Entry(slot, 1, 0, WINDOW, WINDOW, flags=wire.NEW_GEN)], self._rows)
+        self._anchors = [self._window] * session.geometry.max_slots
+        for slot, first in itertools.product(range(len(self._anchors)), range(0, self._window, WINDOW)):
+            session.step([wire.Entry(slot, 1, first, WINDOW, first + WINDOW, flags=0)], self._rows)
 
     def time_ms(self, step: Step) -> float:
         entries = []
@@ -150,7 +161,9 @@ class Engine:
         start = time.perf_counter()
         reply = self._session.link.call(message)
         taken_ms = 1000 * (time.perf_counter() - start)
-        if wire.frame_status(reply) or any(draft.status or draft.window_rows != WINDOW for draft in wire.drafts(reply)):
+        if wire.frame_status(reply) or any(
+            draft.status or draft.window_rows != self._window for draft in wire.drafts(reply)
+        ):
             raise RuntimeError("a step failed")
         return taken_ms
 
@@ -161,11 +174,11 @@ class Engine:
 
 
 @contextmanager
-def engine(drafter: str, folder: Path, threads: int) -> Iterator[Engine]:
+def engine(drafter: str, folder: Path, threads: int, geometry: wire.Geometry = GEOMETRY) -> Iterator[Engine]:
     kind, *options = DRAFTERS[drafter]
     # No spinning: a waiting worker must leave the cores to the one whose turn it is.
     flags = ["--drafter", f"{kind}:{folder}", *options, "--threads", threads, "--spin-ms", 0]
-    with Worker(*flags, "--step-timeout-ms", 60_000, geometry=GEOMETRY) as worker, worker.session() as session:
+    with Worker(*flags, "--step-timeout-ms", 60_000, geometry=geometry) as worker, worker.session() as session:
         yield Engine(worker, session)
 
 
@@ -198,9 +211,29 @@ def race(contenders: dict[str, Callable[[], float]], rounds: int, budget_s: floa
     return times_ms
 
 
+def time_peer(peer: ggml_peer.Peer, step: Step) -> float:
+    return peer.time_ms(products(step))
+
+
+def report(medians: dict[str, dict[str, float]]) -> None:
+    print(f"| median, ms | {' | '.join(medians)} |\n| --- |{' ---: |' * len(medians)}")
+    one = medians["1 request"]
+    for name in one:
+        print(f"| {name} | {' | '.join(f'{step[name]:.1f}' if name in step else '' for step in medians.values())} |")
+    print()
+    if "native-int4" not in one:
+        return
+    print(f"- int4 over the plain read, 1 request: {one['native-int4'] / one['plain read']:.2f}")
+    for title, step in medians.items():
+        if peers := [time_ms for name, time_ms in step.items() if name.startswith("ggml")]:
+            print(f"- int4 over ggml's best, {title}: {step['native-int4'] / min(peers):.2f}")
+    print(f"- int4 with a context of {LONG_WINDOW} over one of {WINDOW}: {one[LONG] / one['native-int4']:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?", default=BUILD / "checkpoint-4b")
+    parser.add_argument("--ggml", nargs="*", choices=ggml_peer.TYPES, default=list(ggml_peer.TYPES))
     parser.add_argument("--drafters", nargs="*", choices=DRAFTERS, default=list(DRAFTERS)[:3])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=21)
@@ -217,15 +250,21 @@ def main() -> None:
             name: stack.enter_context(engine(name, arguments.folder, arguments.threads)) for name in arguments.drafters
         }
         timers |= {name: each.time_ms for name, each in engines.items()}
+        shapes = {weights: tensor_shapes()[weights] for weights, _ in products(Step(1, 1))}
+        for name in arguments.ggml:
+            timers[f"ggml {name}"] = partial(time_peer, ggml_peer.Peer(name, shapes, arguments.threads))
+        long = replace(GEOMETRY, window=LONG_WINDOW, max_slots=1)
+        long_engine = stack.enter_context(engine("native-int4", arguments.folder, arguments.threads, long))
+        medians: dict[str, dict[str, float]] = {}
         for title, step in STEPS.items():
-            print(f"{title}: median ms (least to most, turns)")
-            contenders = {name: partial(timer, step) for name, timer in timers.items()}
-            for name, times_ms in race(dict(contenders), arguments.rounds, arguments.budget_s).items():
-                spread = f"{min(times_ms):.1f} to {max(times_ms):.1f}, {len(times_ms)}"
-                print(f"  {name:20} {statistics.median(times_ms):8.1f}  ({spread})", flush=True)
+            contenders = timers | ({LONG: long_engine.time_ms} if step == Step(1, 4) else {})
+            timed = {name: partial(timer, step) for name, timer in contenders.items()}
+            times_ms = race(dict(timed), arguments.rounds, arguments.budget_s)
+            medians[title] = {name: statistics.median(times) for name, times in times_ms.items()}
+        report(medians)
         for name, each in engines.items():
             if name.startswith("native"):
-                print(f"{name}: peak resident memory {each.peak_mb():.0f} MB")
+                print(f"- {name}: peak resident memory {each.peak_mb():.0f} MB")
 
 
 if __name__ == "__main__":

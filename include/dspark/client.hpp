@@ -14,7 +14,7 @@
 namespace dspark {
 
 struct ClientOptions {
-  /// tcp://, o1tcp://, o1rdma:// or rdma:// and HOST:PORT. A bare HOST:PORT takes the best that works.
+  /// tcp://, o1tcp://, o1rdma://, rdma:// or shm:// and HOST:PORT. A bare HOST:PORT takes the best that works.
   /// Several, with commas between them, are a pool. So is a name with several addresses of one family.
   std::string endpoint = "127.0.0.1:18620";
   /// The geometry, identities and position limit that the worker must accept.
@@ -134,6 +134,13 @@ class DSPARK_EXPORT Client {
   /// With `ask_for_spec`, it is null until the worker has told it; slots and rounds throw UsageError meanwhile.
   [[nodiscard]] const Spec* spec();
   void set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline);
+
+  /// Asks for projected rows from now on, of any worker that offers them. Between rounds only. True if that takes a new
+  /// connection, which `wait_ready` then waits for.
+  bool prefer_projected_rows();
+  /// What the rows to be appended must go through; null for whole rows. After `prefer_projected_rows`, call it before
+  /// each round's rows are made, since only this call changes it. A change drops every window, and they refill.
+  std::shared_ptr<const Projection> projection();
 
   /// Gives a free slot to a new request, which starts in prefill. Its first ask with an anchor starts it decoding.
   void admit(std::uint32_t slot);

@@ -66,10 +66,22 @@ struct Batch {
   Results results;
   /// One for each entry if the batch holds the steps of several engines, or else empty.
   std::span<const std::uint64_t> step_ids = {};
+  /// The rows have been through the drafter's `row_projection`.
+  bool projected = false;
 
   [[nodiscard]] std::uint64_t step_id_of(std::size_t entry) const {
     return step_ids.empty() ? step_id : step_ids[entry];
   }
+};
+
+/// A model's first step, which shrinks a row x to one vector: y = matrix · x, and then
+/// norm × y / sqrt(mean(y²) + epsilon). An engine that does this itself sends fewer bytes.
+struct Projection {
+  float epsilon = 0;
+  /// `hidden` values.
+  std::span<const float> norm;
+  /// bf16, row by row: `hidden` rows of `hidden` × taps values.
+  std::span<const std::uint16_t> matrix;
 };
 
 enum class Mode : std::uint32_t { greedy = 1, sampled = 2 };
@@ -105,6 +117,8 @@ class DSPARK_EXPORT Drafter {
   [[nodiscard]] virtual bool accepts_smaller_window() const { return false; }
   /// Whether it seeds its draws with `Batch::step_id_of`. If not, sampled steps of different engines are never merged.
   [[nodiscard]] virtual bool reads_step_ids() const { return false; }
+  /// Giving one, after `prepare`, offers sessions with projected rows. It must last until the incarnation changes.
+  [[nodiscard]] virtual Projection row_projection() const { return {}; }
 };
 
 /// Drafts from a digest of the whole window, so that one wrong byte changes the tokens. For tests.

@@ -37,6 +37,10 @@ struct Geometry {
 
   /// A row is one bf16 vector per tap.
   [[nodiscard]] std::size_t row_bytes() const { return std::size_t{2} * hidden * taps.size(); }
+  /// A projected row is one bf16 vector.
+  [[nodiscard]] std::size_t sent_row_bytes(bool projected) const {
+    return projected ? std::size_t{2} * hidden : row_bytes();
+  }
   /// Throws ConfigError if the protocol cannot carry this shape.
   DSPARK_EXPORT void validate() const;
 

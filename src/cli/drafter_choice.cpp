@@ -18,7 +18,8 @@ void DrafterChoice::declare(Flags& flags) {
   flags.text("--target", "DIR_OR_HUB_ID", target_, "dspark, torch: the model whose tables the drafter borrows");
   declare_spec(flags, spec_);
   flags.number("--threads", threads_, "dspark, torch: threads for the model; 0 for every core", 0, kMaxThreads);
-  flags.choice("--weights", weights_, {{"bf16", WeightFormat::bf16}, {"int8", WeightFormat::int8}},
+  flags.choice("--weights", weights_,
+               {{"bf16", WeightFormat::bf16}, {"int8", WeightFormat::int8}, {"int4", WeightFormat::int4}},
                "dspark: how the weights are held");
   flags.text("--isa", "avx512|avx2|neon|baseline", instruction_set_, "dspark: the instruction set [the best]");
   flags.text("--device", "NAME", device_, "torch: cpu, cuda or cuda:N [cpu]");

@@ -28,10 +28,12 @@ Summary memory_of(const checkpoint::Config& config, const Geometry& geometry) {
         std::accumulate(tensor.shape.begin(), tensor.shape.end(), std::size_t{1}, std::multiplies());
   }
   const std::size_t position_bytes = 2 * config.model.layers.size() * config.model.key_width() * sizeof(float);
-  // An int8 matrix has a 4-byte scale for every 256 weights.
+  const std::size_t rescored = config.model.draft_vocab_size * (config.model.hidden + config.model.markov_rank);
+  // For every 256 weights, an int4 matrix has 12 bytes of scale, and an int8 one or a 2-bit head has 4.
   return {{"parameters", in_matrices + in_tables},
           {"weights_bf16_bytes", 2 * (in_matrices + in_tables)},
           {"weights_int8_bytes", in_matrices + in_matrices / 64 + 2 * in_tables},
+          {"weights_int4_bytes", (in_matrices - rescored) * 35 / 64 + rescored * 17 / 64 + 2 * (in_tables + rescored)},
           {"row_bytes", geometry.row_bytes()},
           {"cache_bytes_per_position", position_bytes},
           {"full_cache_bytes", position_bytes * geometry.window * geometry.max_slots}};
@@ -56,7 +58,8 @@ void print_text(const Summary& summary, const Geometry& geometry) {
                                 summary["target"].is_null() ? "its target, which --target must give"
                                                             : summary["target"].get<std::string>()));
   }
-  line("weights", fmt::format("{} in bfloat16, {} in int8", mib("weights_bf16_bytes"), mib("weights_int8_bytes")));
+  line("weights", fmt::format("{} in bfloat16, {} in int8, about {} in int4", mib("weights_bf16_bytes"),
+                              mib("weights_int8_bytes"), mib("weights_int4_bytes")));
   line("a position", fmt::format("{} bytes on the wire, {} in the cache (half that in bfloat16)", geometry.row_bytes(),
                                  memory["cache_bytes_per_position"].dump()));
   line("cache", fmt::format("{} with every window full", mib("full_cache_bytes")));

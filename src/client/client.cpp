@@ -123,13 +123,29 @@ ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   return {connected, rounds->background.is_disabled(), rounds->background.detail(), rounds->driver.last_failure()};
 }
 
-const Spec* Client::spec() { return parts_->await_spec({}) != nullptr ? &parts_->options.spec : nullptr; }
+const Spec* Client::spec() {
+  const Parts::Running* const rounds = parts_->await_spec({});
+  if (rounds == nullptr) return nullptr;
+  Spec& spec = parts_->options.spec;
+  if (const client::Session& session = rounds->driver.session(); session.link) {
+    spec.identity = session.identity;
+    spec.markov_identity = session.markov_identity;
+  }
+  return &spec;
+}
 
 void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {
   require_deadlines(deadline, bulk_deadline);
   parts_->options.deadline = deadline;
   parts_->options.bulk_deadline = bulk_deadline;
   if (parts_->started) parts_->started->driver.set_deadlines(deadline, bulk_deadline);
+}
+
+bool Client::prefer_projected_rows() { return parts_->rounds().driver.prefer_projection(); }
+
+std::shared_ptr<const Projection> Client::projection() {
+  const auto& fetched = parts_->rounds().driver.follow_projection();
+  return fetched ? std::shared_ptr<const Projection>(fetched, &fetched->view) : nullptr;
 }
 
 void Client::admit(std::uint32_t slot) { parts_->rounds().slots.admit(slot); }

@@ -22,6 +22,7 @@ Connector::Connector(const ClientOptions& options, Network& network, std::uint64
     : options_(options), network_(&network), random_(seed) {}
 
 void Connector::take_over(Session session, Time now) {
+  prefers_projection_ = session.prefers_projection;
   if (session.move_on) pool_.avoid(pool_.current(), now);
   if (session.refused_with != FrameStatus::ok) {
     pool_.set_mismatch(pool_.current(), fmt::format("a STEP was refused with {}", to_string(session.refused_with)),
@@ -87,10 +88,11 @@ bool Connector::try_worker(const std::string& endpoint, Time now, int cancel_fd,
   return true;
 }
 
-Bytes Connector::send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const {
+Bytes Connector::send_hello(transport::Link& link, Session& session, bool projected,
+                            const transport::Deadline& deadline) const {
   std::vector<std::byte> message =
       protocol::make_hello(options_.spec, options_.mode, options_.name,
-                           options_.pool ? protocol::kAllExtensions : protocol::kUsualExtensions);
+                           options_.pool ? protocol::kAllExtensions : protocol::kUsualExtensions, projected);
   const protocol::Header request{.op = protocol::Op::hello,
                                  .seq = ++session.last_seq,
                                  .session = session.id,
@@ -110,7 +112,9 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   }
 
   constexpr std::size_t kBodyAt = sizeof(protocol::Header);
-  Bytes reply = send_hello(link, session, deadline);
+  const std::optional<protocol::Offer> offer = prefers_projection_ ? ask_offer(link, deadline) : std::nullopt;
+  const bool projected = offer && offer->offers_projection;
+  Bytes reply = send_hello(link, session, projected, deadline);
   const auto& given = options_.ask_for_spec;
   if (load<protocol::Header>(reply).status == FrameStatus::identity_mismatch && given &&
       reply.size() >= kBodyAt + sizeof(protocol::HelloReply)) {
@@ -118,13 +122,17 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
     const auto worker = load<protocol::HelloReply>(reply, kBodyAt);
     options_.spec.identity = given->identity.value_or(worker.identity);
     options_.spec.markov_identity = given->markov_identity.value_or(worker.markov_identity);
-    reply = send_hello(link, session, deadline);
+    reply = send_hello(link, session, projected, deadline);
   }
 
   const FrameStatus status = load<protocol::Header>(reply).status;
   const Bytes body = reply.subspan(kBodyAt);
   const bool described = body.size() >= sizeof(protocol::HelloReply);
   const auto worker = described ? load<protocol::HelloReply>(body) : protocol::HelloReply{};
+  session.worker_offers_projection = (worker.capabilities & protocol::kCanProjected) != 0;
+  if (projected && described && !session.worker_offers_projection) {
+    throw std::runtime_error("the worker has just stopped offering projected rows");
+  }
   if (is_fatal(status)) {
     const std::string cause = described ? explain_refusal(link, worker, deadline) : "";
     throw Mismatch(fmt::format("HELLO was refused with {}: {}", to_string(status),
@@ -141,13 +149,19 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   }
 
   session.pooled = options_.pool;
+  session.identity = worker.identity;
+  session.markov_identity = worker.markov_identity;
   const bool extended = body.size() >= sizeof worker + sizeof(protocol::ExtensionsReply);
   const auto extensions = extended ? load<protocol::ExtensionsReply>(body, sizeof worker) : protocol::ExtensionsReply{};
   session.may_release = (extensions.granted & protocol::kReleases) != 0;
   session.windows_kept.reset();
   if ((extensions.granted & protocol::kKeptWindows) != 0) session.windows_kept = extensions.windows_kept == 1;
   session.row_limit = static_cast<std::uint32_t>(
-      std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / geometry.row_bytes()));
+      std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / geometry.sent_row_bytes(projected)));
+  // After the HELLO, so that a change of the worker's weights from here on ends the session.
+  if (projected)
+    projection_ = fetch_projection(link, geometry, projection_, options_.connect_timeout, deadline.cancel_fd);
+  session.projection = projected ? projection_ : nullptr;
 }
 
 /// The reply to a HELLO has only some of the fields, so a worker that can tell them all is asked.

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "client/fetched_projection.hpp"
 #include "client/messages.hpp"
 #include "client/network.hpp"
 #include "client/pool.hpp"
@@ -22,10 +23,18 @@ struct Session {
   bool worker_was_unreachable = false;
   /// There are other workers to go to.
   bool pooled = false;
+  /// The worker's, which a client may follow.
+  Identity identity{};
+  Identity markov_identity{};
+  bool worker_offers_projection = false;
+  /// Null if its rows are whole.
+  std::shared_ptr<const FetchedProjection> projection = nullptr;
 
   // When it is handed back.
   /// How many connections in a row have had no good round.
   std::uint32_t failed_connections = 0;
+  /// The next should have projected rows, if its worker offers them.
+  bool prefers_projection = false;
   /// Its worker is draining or too slow, so another is better.
   bool move_on = false;
   /// The status with which its worker has shown that it cannot serve this client.
@@ -57,7 +66,7 @@ class Connector {
   /// Whether the worker has given a session. `detail` gets its description, or the cause.
   bool try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail);
   void greet(transport::Link& link, Session& session, const transport::Deadline& deadline);
-  Bytes send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const;
+  Bytes send_hello(transport::Link& link, Session& session, bool projected, const transport::Deadline& deadline) const;
   [[nodiscard]] std::string explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
                                             const transport::Deadline& deadline) const;
 
@@ -66,6 +75,9 @@ class Connector {
   Pool pool_;
   std::mt19937_64 random_;
   Session session_;
+  bool prefers_projection_ = false;
+  /// The last that was fetched.
+  std::shared_ptr<const FetchedProjection> projection_;
 };
 
 }  // namespace dspark::client

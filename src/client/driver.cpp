@@ -13,7 +13,7 @@ using transport::Progress;
 std::string_view describe_refusal(FrameStatus status) {
   switch (status) {
     case FrameStatus::no_session:
-      return "the worker has another session; is a second client using it?";
+      return "the worker has ended the session; has it new weights, or a second client?";
     case FrameStatus::stale_seq:
       return "the worker has seen a later request of this session";
     case FrameStatus::malformed:
@@ -59,6 +59,32 @@ void Driver::adopt_new_session() {
   if (!session_.link) return;
   if (!session_.windows_kept.value_or(false)) slots_->forget_synced();
   recovery_.link_made(session_.worker_was_unreachable, session_.windows_kept);
+  reconnect_if_projection_is_wanted();
+}
+
+void Driver::reconnect_if_projection_is_wanted() {
+  if (!prefers_projection_ || !session_.link || session_.projection || !session_.worker_offers_projection) return;
+  const std::string_view last_failure = last_failure_;
+  drop_link("the worker offers projected rows");
+  last_failure_ = last_failure;
+}
+
+bool Driver::prefer_projection() {
+  require_round(false);
+  const bool was_connected = refresh_link();
+  prefers_projection_ = true;
+  reconnect_if_projection_is_wanted();
+  return was_connected && !session_.link;
+}
+
+const std::shared_ptr<const FetchedProjection>& Driver::follow_projection() {
+  if (!prefers_projection_ || state_ != State::idle) return projection_;
+  adopt_new_session();
+  if (session_.link && session_.projection != projection_) {
+    slots_->drop_windows(session_.projection != nullptr);
+    projection_ = session_.projection;
+  }
+  return projection_;
 }
 
 bool Driver::refresh_link() {
@@ -83,6 +109,11 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
   }
   if (!session_.link) return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::disconnected);
 
+  if (session_.projection != projection_) {
+    last_failure_ = "the worker has another projection; ask the client for it before rows are appended";
+    return pending_.abandon(Outcome::disconnected);
+  }
+  if (!pending_.has_rows()) return pending_.abandon(Outcome::deferred);
   const PendingRound::Limits limits{session_.row_limit, pacer_.budget(bulk_deadline_), session_.may_release};
   const bool on_its_way = session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, limits));
   began_ = now;
@@ -206,6 +237,7 @@ void Driver::fail_round(Outcome outcome) {
 
 void Driver::drop_link(std::string_view why, bool by_peer) {
   last_failure_ = why;
+  session_.prefers_projection = prefers_projection_;
   session_.failed_connections = recovery_.link_lost(by_peer);
   session_.link->kill();
   background_->withdraw_send();

@@ -25,6 +25,13 @@ class Driver {
   const Round& wait();
 
   std::optional<std::string> fetch_stats();
+
+  /// True if it has given up its link for one with projected rows.
+  bool prefer_projection();
+  /// Between rounds, it takes the session's projection as the caller's.
+  const std::shared_ptr<const FetchedProjection>& follow_projection();
+  /// It has no link while the client is not connected.
+  [[nodiscard]] const Session& session() const { return session_; }
   [[nodiscard]] std::string_view last_failure() const { return last_failure_; }
 
  private:
@@ -32,6 +39,7 @@ class Driver {
 
   void require_round(bool wanted) const;
   void adopt_new_session();
+  void reconnect_if_projection_is_wanted();
   void conclude(transport::Progress progress, Time now);
   void miss_deadline();
   void read_reply(Duration waited);
@@ -51,6 +59,9 @@ class Driver {
   Pacer pacer_;
   Recovery recovery_;
   Session session_;
+  bool prefers_projection_ = false;
+  /// What the rows in the slots went through. No round is sent while the session has another.
+  std::shared_ptr<const FetchedProjection> projection_;
   State state_ = State::idle;
   Time began_;
   Time due_;

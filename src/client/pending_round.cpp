@@ -43,6 +43,10 @@ void PendingRound::open(std::span<const Ask> asks) {
   round_ = {drafts_};
 }
 
+bool PendingRound::has_rows() const {
+  return std::ranges::any_of(plans_, [this](const Plan& plan) { return !(*slots_)[plan.ask.slot].held.empty(); });
+}
+
 transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits) {
   shares_.clear();
   for (const Plan& plan : plans_) {
@@ -59,8 +63,9 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
   step_.head = {
       .step_id = step_.head.step_id + 1,
       .flags = static_cast<std::uint16_t>(step_flags_ | (step_.released.empty() ? 0 : protocol::kHasReleases)),
-      .row_bytes = static_cast<std::uint32_t>(geometry_.row_bytes())};
+      .row_bytes = static_cast<std::uint32_t>(slots_->row_bytes())};
   for (std::size_t i = 0; i < plans_.size(); ++i) {
+    if ((*slots_)[plans_[i].ask.slot].held.empty()) continue;
     std::uint32_t& rounds_waiting = (*slots_)[plans_[i].ask.slot].rounds_waiting;
     rounds_waiting = shares_[i].complete() ? 0 : rounds_waiting + 1;
     if (shares_[i].complete() || shares_[i].granted > 0) add_entry(plans_[i], shares_[i]);

@@ -32,6 +32,8 @@ class PendingRound {
 
   /// Takes asks that have been checked. The round then ends with `settle` or `abandon`.
   void open(std::span<const Ask> asks);
+  /// False if the windows of all the asks were dropped, and have had no row since. There is no STEP to make then.
+  [[nodiscard]] bool has_rows() const;
   /// The call is valid until the next round.
   transport::Call make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits);
   /// Whether that STEP has anything but decode entries, and how many rows those have.

@@ -15,6 +15,10 @@ void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) 
   if (!holds) throw UsageError(fmt::format(complaint, std::forward<Args>(args)...));
 }
 
+SlotMemory make_rings(const Geometry& geometry, std::size_t row_bytes) {
+  return {geometry.max_slots, geometry.window * row_bytes, SlotMemory::Layout::mirrored};
+}
+
 /// The rows from `position` on are about to be replaced.
 void cut_at(Slot& slot, std::int64_t position) {
   slot.synced = position > slot.synced.begin ? Range{slot.synced.begin, std::min(slot.synced.end, position)} : Range{};
@@ -25,7 +29,9 @@ void cut_at(Slot& slot, std::int64_t position) {
 
 Slots::Slots(const Spec& spec, std::uint32_t first_generation)
     : spec_(spec),
-      rings_(spec.geometry.max_slots, spec.geometry.window * spec.geometry.row_bytes(), SlotMemory::Layout::mirrored),
+      row_bytes_(spec.geometry.row_bytes()),
+      rings_(make_rings(spec.geometry, row_bytes_)),
+      resident_memory_(rings_.resident()),
       slots_(spec.geometry.max_slots, Slot{.generation = first_generation - 1}) {}
 
 Slot& Slots::at(std::uint32_t index) {
@@ -79,17 +85,16 @@ MutableBytes Slots::append(std::uint32_t index, std::int64_t first_pos, std::uin
 }
 
 void Slots::append_batch(std::span<const RowRun> runs) {
-  const std::size_t row_bytes = spec_.geometry.row_bytes();
   protocol::SlotSet seen;
   for (const RowRun& run : runs) {
-    require(run.rows.size() % row_bytes == 0, "slot {} is given {} bytes, but a row has {}", run.slot, run.rows.size(),
-            row_bytes);
-    check_append(run.slot, run.first_pos, run.rows.size() / row_bytes);
+    require(run.rows.size() % row_bytes_ == 0, "slot {} is given {} bytes, but a row has {}", run.slot, run.rows.size(),
+            row_bytes_);
+    check_append(run.slot, run.first_pos, run.rows.size() / row_bytes_);
     require(!seen.contains(run.slot), "slot {} is given rows twice in one call", run.slot);
     seen.insert(run.slot);
   }
   for (const RowRun& run : runs) {
-    const auto row_count = static_cast<std::int64_t>(run.rows.size() / row_bytes);
+    const auto row_count = static_cast<std::int64_t>(run.rows.size() / row_bytes_);
     const std::int64_t kept = std::min<std::int64_t>(row_count, spec_.geometry.window);
     if (kept == 0) continue;
     // The rows that are skipped replace those held too.
@@ -140,7 +145,7 @@ void Slots::check(std::span<const Ask> asks, Mode mode) {
     const Slot& slot = in_use(ask.slot);
     require(!seen.contains(ask.slot), "slot {} is asked twice in one round", ask.slot);
     seen.insert(ask.slot);
-    require(!slot.held.empty(), "slot {} has no rows; append some first", ask.slot);
+    require(slot.held.end > 0, "slot {} has no rows; append some first", ask.slot);
     require(ask.anchor_token || slot.phase == Phase::prefill,
             "slot {} is decoding, so its ask needs an anchor token; to prefill again, call resume", ask.slot);
     require(static_cast<std::uint32_t>(ask.anchor_token.value_or(0)) < geometry.vocab_size,
@@ -154,10 +159,17 @@ void Slots::forget_synced() {
   for (Slot& slot : slots_) slot.synced = {};
 }
 
+void Slots::drop_windows(bool projected) {
+  const std::size_t row_bytes = spec_.geometry.sent_row_bytes(projected);
+  if (resident_memory_.empty()) rings_ = make_rings(spec_.geometry, row_bytes);
+  row_bytes_ = row_bytes;
+  for (Slot& slot : slots_) slot.held.begin = slot.held.end;
+  forget_synced();
+}
+
 MutableBytes Slots::rows(std::uint32_t index, Range range) const {
-  const std::size_t row_bytes = spec_.geometry.row_bytes();
-  const std::size_t offset = static_cast<std::size_t>(range.begin) * row_bytes % rings_.slot_bytes();
-  return rings_.of(index).subspan(offset, range.size() * row_bytes);
+  const std::size_t offset = static_cast<std::size_t>(range.begin) * row_bytes_ % rings_.slot_bytes();
+  return rings_.of(index).subspan(offset, range.size() * row_bytes_);
 }
 
 }  // namespace dspark::client

@@ -11,7 +11,7 @@ struct Slot {
 
   Phase phase = Phase::free;
   std::uint32_t generation = 0;
-  /// The rows in the ring.
+  /// The rows in the ring. When they are dropped, it keeps its end.
   Range held;
   /// The rows that the worker has confirmed, up to the first that has been rewritten since. It may hold later ones.
   Range synced;
@@ -38,6 +38,9 @@ class Slots {
   void check(std::span<const Ask> asks, Mode mode);
   /// The worker has lost every window.
   void forget_synced();
+  /// Rows are of another kind from now on. Between rounds only.
+  void drop_windows(bool projected);
+  [[nodiscard]] std::size_t row_bytes() const { return row_bytes_; }
   /// The round that sent this slot's rows has ended.
   void end_flight(std::uint32_t index);
   /// Those whose release the worker has not confirmed.
@@ -46,7 +49,7 @@ class Slots {
   Slot& operator[](std::uint32_t index) { return slots_[index]; }
   [[nodiscard]] MutableBytes rows(std::uint32_t index, Range range) const;
   /// Empty if the rings are too large to be resident.
-  [[nodiscard]] Bytes resident_memory() const { return rings_.resident(); }
+  [[nodiscard]] Bytes resident_memory() const { return resident_memory_; }
 
  private:
   Slot& at(std::uint32_t index);
@@ -56,7 +59,10 @@ class Slots {
   MutableBytes add_rows(std::uint32_t index, Range added);
 
   Spec spec_;
+  std::size_t row_bytes_;
   SlotMemory rings_;
+  /// Those that were first made. The network may have registered them, so they are never replaced.
+  Bytes resident_memory_;
   std::vector<Slot> slots_;
   protocol::SlotSet released_;
 };

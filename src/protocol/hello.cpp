@@ -56,8 +56,9 @@ void find_conflicts(Bytes body, const Offer& offer, Conflict conflict) {
   for (std::size_t i = 0; i < std::min<std::size_t>(hello.tap_count, geometry.taps.size()); ++i) {
     equal("a layer in taps", load<std::int32_t>(body, tap_offset(i)), geometry.taps[i]);
   }
-  equal("the payload kind", hello.payload_kind, kPayloadBf16Taps);
-  equal("row_bytes", hello.row_bytes, static_cast<std::int64_t>(geometry.row_bytes()));
+  const bool projected = hello.is_projected() && offer.offers_projection;
+  equal("the payload kind", hello.payload_kind, projected ? kPayloadProjected : kPayloadBf16Taps);
+  equal("row_bytes", hello.row_bytes, static_cast<std::int64_t>(geometry.sent_row_bytes(projected)));
   equal("noise_token", hello.noise_token, geometry.noise_token);
   equal("vocab_size", hello.vocab_size, geometry.vocab_size);
   require(offers(worker, Mode{hello.sample_mode}), "the sample mode (1 greedy, 2 sampled)", hello.sample_mode,
@@ -71,7 +72,8 @@ void add_clause(std::string& text, std::string_view clause) { text.append(text.e
 
 }  // namespace
 
-std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name, std::uint32_t extensions) {
+std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name, std::uint32_t extensions,
+                                  bool projected) {
   const Geometry& geometry = spec.geometry;
   std::vector<std::byte> body(hello_bytes(geometry.taps.size()));
   store(body, 0,
@@ -79,7 +81,8 @@ std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view 
               .window = geometry.window,
               .hidden = geometry.hidden,
               .tap_count = static_cast<std::uint32_t>(geometry.taps.size()),
-              .row_bytes = static_cast<std::uint32_t>(geometry.row_bytes()),
+              .payload_kind = projected ? kPayloadProjected : kPayloadBf16Taps,
+              .row_bytes = static_cast<std::uint32_t>(geometry.sent_row_bytes(projected)),
               .noise_token = geometry.noise_token,
               .vocab_size = geometry.vocab_size,
               .max_model_len = spec.max_model_len,
@@ -96,15 +99,15 @@ std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view 
 
 HelloReply make_hello_reply(const Offer& offer, std::string_view worker_name, const Hello& asked) {
   const Spec& spec = offer.spec;
-  return {
-      .max_slots = offer.max_slots(asked.extensions),
-      .max_rows = spec.geometry.max_rows,
-      .capabilities = kCanBf16Taps | (spec.offers_margins ? kCanMargins : 0) | (spec.offers_sampling ? kCanSample : 0),
-      .window = offer.accepts_window(asked.window) ? asked.window : spec.geometry.window,
-      .num_spec = spec.geometry.num_spec,
-      .identity = spec.identity,
-      .markov_identity = spec.markov_identity,
-      .name = padded<40>(worker_name)};
+  return {.max_slots = offer.max_slots(asked.extensions),
+          .max_rows = spec.geometry.max_rows,
+          .capabilities = kCanBf16Taps | (offer.offers_projection ? kCanProjected : 0) |
+                          (spec.offers_margins ? kCanMargins : 0) | (spec.offers_sampling ? kCanSample : 0),
+          .window = offer.accepts_window(asked.window) ? asked.window : spec.geometry.window,
+          .num_spec = spec.geometry.num_spec,
+          .identity = spec.identity,
+          .markov_identity = spec.markov_identity,
+          .name = padded<40>(worker_name)};
 }
 
 FrameStatus judge_hello(Bytes body, const Offer& offer) {

@@ -14,6 +14,7 @@ struct Offer {
   Spec spec;
   bool accepts_smaller_window = false;
   std::uint32_t max_engines = 1;
+  bool offers_projection = false;
 
   /// For a client that names no number of slots: an equal share of them.
   [[nodiscard]] Spec spec_for_one_engine() const {
@@ -32,7 +33,7 @@ struct Offer {
 
 /// The body of a client's HELLO. Its `spec.max_model_len` is what the session asks for.
 std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name,
-                                  std::uint32_t extensions = 0);
+                                  std::uint32_t extensions = 0, bool projected = false);
 
 /// Defaults if the body is too short to be one.
 inline Hello read_hello(Bytes body) { return body.size() < sizeof(Hello) ? Hello{} : load<Hello>(body); }

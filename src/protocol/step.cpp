@@ -38,7 +38,7 @@ FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, St
   const std::size_t table_bytes = step_table_bytes(step.size(), rules.sampled);
   const bool releases = rules.may_release && (head.flags & kHasReleases) != 0;
   const bool well_formed =
-      head.row_bytes == geometry.row_bytes() && step.sampled() == rules.sampled &&
+      head.row_bytes == geometry.sent_row_bytes(rules.projected) && step.sampled() == rules.sampled &&
       head.rows_offset % kRowAlignment == 0 && head.rows_offset >= table_bytes + (releases ? sizeof(SlotSet) : 0) &&
       body.size() == head.rows_offset + std::size_t{head.row_count} * head.row_bytes &&
       parse_entries(body, geometry, step) && (!rules.sampled || parse_records(body, geometry, step));

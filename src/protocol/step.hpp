@@ -36,6 +36,7 @@ static_assert(max_step_prefix_bytes(1) == 1632, "workers of the first release gr
 struct StepRules {
   bool sampled = false;
   bool may_release = false;
+  bool projected = false;
 };
 
 /// Checks the whole frame. `step` is meaningful only if the result is OK.

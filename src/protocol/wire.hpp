@@ -25,8 +25,9 @@ enum class Op : std::uint16_t {
   reset,
   stats,
   ping,
-  /// An extension, numbered far from the ops that PLI Labs may add.
-  spec = 0x100
+  /// Extensions, numbered far from the ops that PLI Labs may add.
+  spec = 0x100,
+  projection
 };
 
 struct Header {
@@ -72,7 +73,7 @@ inline std::size_t seal_reply(const Header& request, FrameStatus status, std::si
   return sizeof(Header) + body_bytes;
 }
 
-inline constexpr std::uint32_t kPayloadBf16Taps = 1;
+inline constexpr std::uint32_t kPayloadBf16Taps = 1, kPayloadProjected = 2;
 
 /// What a HELLO may ask for beyond the deployed protocol.
 inline constexpr std::uint32_t kManySlots = 1, kReleases = 2, kKeptWindows = 4;
@@ -106,10 +107,12 @@ struct Hello {
   Identity identity{};
   Identity markov_identity{};
   std::array<char, 48> name{};
+
+  [[nodiscard]] bool is_projected() const { return payload_kind == kPayloadProjected; }
 };
 static_assert(sizeof(Hello) == 192);
 
-inline constexpr std::uint32_t kCanBf16Taps = 1, kCanMargins = 4, kCanSample = 8;
+inline constexpr std::uint32_t kCanBf16Taps = 1, kCanProjected = 2, kCanMargins = 4, kCanSample = 8;
 
 struct HelloReply {
   std::uint32_t protocol = kVersion;
@@ -131,6 +134,23 @@ struct ExtensionsReply {
   std::uint32_t windows_kept = 0;
 };
 static_assert(sizeof(ExtensionsReply) == 8);
+
+/// The body of a PROJECTION: which bytes of the packed projection are wanted.
+struct ProjectionRequest {
+  std::uint64_t offset = 0;
+  std::uint64_t max_bytes = 0;
+};
+
+/// Starts its reply, and tells one projection from another. The bytes follow.
+struct ProjectionHead {
+  Identity identity{};
+  /// The CRC-32 of all of it.
+  std::uint32_t checksum = 0;
+  std::uint32_t reserved = 0;
+
+  bool operator==(const ProjectionHead&) const = default;
+};
+static_assert(sizeof(ProjectionHead) == 40);
 
 /// Flags of a STEP and of its reply.
 inline constexpr std::uint16_t kMargins = 1, kSampled = 2;

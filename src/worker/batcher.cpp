@@ -17,8 +17,7 @@ std::uint32_t Work::row_count() const {
 }
 
 Batcher::Batcher(const Geometry& geometry, MutableBytes staging)
-    : row_bytes_(geometry.row_bytes()),
-      max_rows_(geometry.max_rows),
+    : geometry_(geometry),
       decode_rows_(1 + geometry.num_spec),
       staging_(staging),
       piece_rows_(kFewestPieceRows),
@@ -54,11 +53,15 @@ const Batch& Batcher::cut_piece(Work& work, bool sampled) {
     end_row = entry.first_row += count;
     wanted_rows -= count;
   }
-  batch_ = {work.batch.step_id, false, entries_, work.batch.rows.first(end_row * row_bytes_),
-            results_.view(0, entries_.size(), sampled)};
+  const std::size_t row_bytes = geometry_.sent_row_bytes(work.batch.projected);
+  batch_ = {.step_id = work.batch.step_id,
+            .entries = entries_,
+            .rows = work.batch.rows.first(end_row * row_bytes),
+            .results = results_.view(0, entries_.size(), sampled),
+            .projected = work.batch.projected};
   protocol::clear(batch_.results);
 
-  work.batch.rows = work.batch.rows.subspan(end_row * row_bytes_);
+  work.batch.rows = work.batch.rows.subspan(end_row * row_bytes);
   for (Entry& entry : work.entries) entry.first_row -= std::min(entry.first_row, end_row);
   return batch_;
 }
@@ -68,19 +71,22 @@ void Batcher::finish_piece(Work& work, Duration took) {
     if (batch_.results.failed[i] != 0) work.failed.insert(sources_[i]);
   }
   const std::int64_t fitting = piece_rows_ * kPieceTime / std::max(took, kPieceTime / 2);
-  piece_rows_ = std::max(kFewestPieceRows, static_cast<std::uint32_t>(std::min<std::int64_t>(fitting, max_rows_ / 2)));
+  piece_rows_ =
+      std::max(kFewestPieceRows, static_cast<std::uint32_t>(std::min<std::int64_t>(fitting, geometry_.max_rows / 2)));
 }
 
 const Batch& Batcher::merge(std::span<Work* const> works, bool sampled) {
   entries_.clear();
   step_ids_.clear();
+  const bool projected = works.front()->batch.projected;
+  const std::size_t row_bytes = geometry_.sent_row_bytes(projected);
   std::uint32_t next_row = 0;
   bool want_margins = false;
   for (const Work* work : works) {
     want_margins |= work->batch.want_margins;
     for (const Entry& entry : work->entries) {
-      copy_bytes(work->batch.rows.subspan(entry.first_row * row_bytes_, entry.row_count * row_bytes_),
-                 staging_.subspan(next_row * row_bytes_));
+      copy_bytes(work->batch.rows.subspan(entry.first_row * row_bytes, entry.row_count * row_bytes),
+                 staging_.subspan(next_row * row_bytes));
       entries_.emplace_back(entry).first_row = next_row;
       step_ids_.push_back(work->batch.step_id);
       next_row += entry.row_count;
@@ -89,9 +95,10 @@ const Batch& Batcher::merge(std::span<Work* const> works, bool sampled) {
   batch_ = {works.front()->batch.step_id,
             want_margins,
             entries_,
-            staging_.first(next_row * row_bytes_),
+            staging_.first(next_row * row_bytes),
             results_.view(0, entries_.size(), sampled),
-            step_ids_};
+            step_ids_,
+            projected};
   protocol::clear(batch_.results);
   return batch_;
 }

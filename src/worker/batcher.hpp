@@ -32,15 +32,15 @@ class Batcher {
   /// Notes the entries that failed in it, and fits the next piece to the time that this one took.
   void finish_piece(Work& work, Duration took);
 
-  [[nodiscard]] bool can_merge(std::uint32_t row_count) const { return row_count <= max_rows_; }
-  /// Copies their rows and entries. They must be of one mode, and have no more rows than `can_merge` allows.
+  [[nodiscard]] bool can_merge(std::uint32_t row_count) const { return row_count <= geometry_.max_rows; }
+  /// Copies their rows and entries. They must be of one mode and one kind of rows, and have no more rows than
+  /// `can_merge` allows.
   const Batch& merge(std::span<Work* const> works, bool sampled);
   /// Gives each of them its results.
   void split_results(std::span<Work* const> works, bool sampled);
 
  private:
-  std::size_t row_bytes_;
-  std::uint32_t max_rows_;
+  Geometry geometry_;
   std::uint32_t decode_rows_;
   MutableBytes staging_;
   std::uint32_t piece_rows_;

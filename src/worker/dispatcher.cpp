@@ -24,7 +24,9 @@ Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures,
       figures_(&figures),
       health_(&health),
       name_(std::move(name)),
-      engines_({drafter.spec(), drafter.accepts_smaller_window(), static_cast<std::uint32_t>(figures.engines.size())},
+      projection_(drafter),
+      engines_({drafter.spec(), drafter.accepts_smaller_window(), static_cast<std::uint32_t>(figures.engines.size()),
+                projection_.is_offered()},
                name_, figures),
       injector_(machine().offer().spec.geometry, std::move(faults)),
       steps_({&drafter_, &health, &transport, &injector_, &figures}, machine().offer().spec.geometry, staging),
@@ -57,6 +59,11 @@ void Dispatcher::handle(const Request& request, Time now) {
       return answer(write_stats(begun.request, request.reply));
     case Next::render_spec:
       return answer(write_spec(header, request.reply));
+    case Next::render_projection:
+      return answer(seal_reply(
+          header, FrameStatus::ok,
+          projection_.write_reply(load<protocol::ProjectionRequest>(body), request.reply.subspan(sizeof header)),
+          request.reply));
     case Next::send:
       drafter_.reset(begun.reset_slots, now);
       if (header.op == protocol::Op::hello) log_refused_hello(begun.status, body);
@@ -86,7 +93,8 @@ bool Dispatcher::drafter_is_ready(Time now) {
       if (spec.geometry != machine().offer().spec.geometry) {
         throw std::runtime_error("it came back with another geometry");
       }
-      for (Engine& engine : engines_) engine.machine.forget_windows(spec);
+      projection_ = ServedProjection(drafter);
+      for (Engine& engine : engines_) engine.machine.forget_windows(spec, projection_.is_offered());
       steps_.set_reads_step_ids(drafter.reads_step_ids());
     }
     restarted = std::exchange(incarnation_, incarnation) != incarnation;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/served_projection.hpp"
 #include "worker/step_queue.hpp"
 
 namespace dspark::worker {
@@ -49,6 +50,7 @@ class Dispatcher {
   Figures* figures_;
   DrafterHealth* health_;
   std::string name_;
+  ServedProjection projection_;
   Engines engines_;
   Injector injector_;
   StepQueue steps_;

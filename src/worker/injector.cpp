@@ -25,7 +25,7 @@ std::optional<std::size_t> Injector::refuse(const protocol::Header& request, con
     std::swap(faults_, replacement_);
     replaced_ = false;
   }
-  if (!needs_drafter(request.op)) return {};
+  if (request.op != protocol::Op::hello && request.op != protocol::Op::step) return {};
   Faults::Refusal& refusal = request.op == protocol::Op::hello ? faults_.hello : faults_.step;
   if (!fires(refusal.times)) return {};
   const bool describes_worker = request.op == protocol::Op::hello && refusal.status <= FrameStatus::config_mismatch;

@@ -55,6 +55,11 @@ FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begu
   if (op == Op::ping || op == Op::spec) return FrameStatus::ok;
   if (drafter_restarting && needs_drafter(op)) return FrameStatus::internal;
   if (op == Op::hello) return greet(body, begun);
+  if (op == Op::projection && offer_.offers_projection) {
+    if (body.size() != sizeof(protocol::ProjectionRequest)) return FrameStatus::malformed;
+    begun.next = Next::render_projection;
+    return FrameStatus::ok;
+  }
   if (op != Op::step && op != Op::reset && op != Op::stats) return FrameStatus::unsupported_op;
   if (!session_ || session_->id != request_.session) return FrameStatus::no_session;
   if (request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
@@ -84,8 +89,12 @@ FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
   windows_kept_ = keeps_slots && !session_->lost_windows;
   geometry_.window = hello.window;
   geometry_.max_slots = std::min(offer_.max_slots(hello.extensions), assigned_count_);
-  session_ = {request_.session, request_.seq, hello.max_model_len, Mode{hello.sample_mode},
-              hello.extensions & protocol::kAllExtensions};
+  session_ = {request_.session,
+              request_.seq,
+              hello.max_model_len,
+              Mode{hello.sample_mode},
+              hello.extensions & protocol::kAllExtensions,
+              hello.is_projected()};
   begun.in_session = true;
   begun.next = Next::begin_session;
   return FrameStatus::ok;
@@ -105,8 +114,8 @@ FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
 FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   counters_->step_frames.add();
   const bool sampled = session_->mode == Mode::sampled;
-  const FrameStatus status =
-      protocol::parse_step(body, geometry_, {sampled, (session_->extensions & protocol::kReleases) != 0}, step_);
+  const FrameStatus status = protocol::parse_step(
+      body, geometry_, {sampled, (session_->extensions & protocol::kReleases) != 0, session_->projected}, step_);
   if (status != FrameStatus::ok) return status;
   counters_->steps.add();
   counters_->rows.add(step_.head.row_count);
@@ -123,7 +132,8 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
                  .num_spec = static_cast<std::uint16_t>(geometry_.num_spec),
                  .flags = (margins ? protocol::kMargins : 0U) | (sampled ? protocol::kSampled : 0U)};
   protocol::clear(reply_.drafts.view(0, step_.size(), sampled));
-  batch_ = {.step_id = step_.head.step_id, .want_margins = margins, .rows = step_.rows};
+  batch_ = {
+      .step_id = step_.head.step_id, .want_margins = margins, .rows = step_.rows, .projected = session_->projected};
   std::uint32_t first_row = 0;
   for (std::size_t i = 0; i < step_.size(); ++i) {
     const protocol::StepEntry& entry = step_.entries[i];
@@ -242,15 +252,17 @@ void StateMachine::spread_results() {
   }
 }
 
-void StateMachine::forget_windows(const Spec& spec) {
+void StateMachine::forget_windows(const Spec& spec, bool offers_projection) {
   for (Slot& slot : slots_) slot.range = {};
-  const bool session_stands = session_ && spec.identity == offer_.spec.identity &&
+  // An operator may give new weights the old identity, so a client with projected rows must always look again.
+  const bool session_stands = session_ && !session_->projected && spec.identity == offer_.spec.identity &&
                               spec.markov_identity == offer_.spec.markov_identity &&
                               spec.max_model_len >= session_->max_model_len &&
                               (session_->mode == Mode::sampled ? spec.offers_sampling : spec.offers_greedy);
   if (!session_stands) end_session();
   if (session_) session_->lost_windows = true;
   offer_.spec = spec;
+  offer_.offers_projection = offers_projection;
 }
 
 void StateMachine::count_refusal(Op op, FrameStatus status) {

@@ -6,7 +6,9 @@
 
 namespace dspark::worker {
 
-constexpr bool needs_drafter(protocol::Op op) { return op == protocol::Op::hello || op == protocol::Op::step; }
+constexpr bool needs_drafter(protocol::Op op) {
+  return op == protocol::Op::hello || op == protocol::Op::step || op == protocol::Op::projection;
+}
 
 /// Every rule of dspark-v1 on the worker's side. It has no I/O, clock, lock or allocation and calls nobody: `begin`
 /// says what its caller must do, so that tests, fuzzers and the simulator can drive the real thing.
@@ -21,6 +23,8 @@ class StateMachine {
     render_stats,
     /// The same for SPEC.
     render_spec,
+    /// The same for PROJECTION, whose request is well formed.
+    render_projection,
     /// The caller gives `batch()` to the drafter, unless it is empty, and calls `finish`.
     draft,
   };
@@ -57,7 +61,7 @@ class StateMachine {
   Finished finish(bool drafter_failed, Timing timing, MutableBytes reply);
 
   /// The drafter has restarted with this spec, of the same geometry. The session ends if it rested on the old one.
-  void forget_windows(const Spec& spec);
+  void forget_windows(const Spec& spec, bool offers_projection = false);
   void end_session() { session_.reset(); }
   /// Limits the next session to these of the drafter's slots, which it knows as 0, 1 and so on. At first it has all.
   void assign_slots(const protocol::SlotSet& slots);
@@ -70,6 +74,7 @@ class StateMachine {
     std::uint32_t max_model_len = 0;
     Mode mode = Mode::greedy;
     std::uint32_t extensions = 0;
+    bool projected = false;
     /// The drafter has restarted since the last HELLO.
     bool lost_windows = false;
   };

@@ -53,6 +53,7 @@ void StepQueue::serve_with_its_like(std::size_t first) {
     std::uint32_t rows = leader.work.row_count();
     for (Step& step : std::span(steps_).subspan(first + 1)) {
       if (step.engine == nullptr || step.cut_up || step.threw || step.settings != settings) continue;
+      if (step.work.batch.projected != leader.work.batch.projected) continue;
       if (!batcher_.can_merge(rows + step.work.row_count())) continue;
       rows += step.work.row_count();
       group_.push_back(&step);

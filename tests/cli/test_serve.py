@@ -99,7 +99,7 @@ def test_the_defaults_are_those_of_the_deployed_client():
 def test_pli_labs_spellings():
     flags = "--ofl 127.0.0.1:0 --tcp-stub 127.0.0.2:0 --no-rdma --ofl-dir /nowhere --delay-ms 20"
     with Worker(*flags.split()) as worker, worker.session() as session:
-        assert len(worker.ready["endpoints"]) == 6
+        assert len(worker.ready["endpoints"]) == 9
         session.step([Entry(0, 1, 0, 1, 1)])
         assert session.stats()["worker_us_p50"] >= 19_000
     assert "TCP only" not in worker.log

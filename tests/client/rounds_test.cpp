@@ -310,10 +310,10 @@ TEST_F(Rounds, AClientCanAskForTheSpecAndLowerItsLimits) {
   begin_request(1);
 }
 
-TEST_F(Rounds, EachKindOfTcpEndpointDrafts) {
+TEST_F(Rounds, EachEndpointWithoutRdmaDrafts) {
   start_worker();
   for (const auto& [scheme, query] :
-       {std::pair{"tcp://", ""}, {"o1tcp://", "?bind=127.0.0.1&max_req=9000&max_resp=4096"}}) {
+       {std::pair{"tcp://", ""}, {"shm://", ""}, {"o1tcp://", "?bind=127.0.0.1&max_req=9000&max_resp=4096"}}) {
     start_client(scheme, query);
     await_connection();
     EXPECT_EQ(client->status().detail, scheme + address());
@@ -322,10 +322,40 @@ TEST_F(Rounds, EachKindOfTcpEndpointDrafts) {
   }
 }
 
+TEST_F(Rounds, OverSharedMemoryACallerThatOnlyPollsLearnsThatTheWorkerHasGone) {
+  start_worker();
+  start_client("shm://");
+  await_connection();
+  begin_request(0);
+  inject({.drop = Times::once});
+  write(0, 20, 21);
+  const Ask one = ask(0);
+  client->submit({&one, 1});
+  const Round* round = nullptr;
+  while (round == nullptr) round = client->poll();
+  EXPECT_EQ(round->drafts.front().outcome, Outcome::disconnected);
+}
+
+TEST_F(Rounds, OverSharedMemoryASubmittedRoundMayBeLargerThanTheRing) {
+  options.spec.geometry.hidden = 100'000;
+  start_worker();
+  start_client("shm://");
+  await_connection();
+  client->admit(0);
+  for (std::int64_t end = 8; end < 80; end += 8) {
+    write(0, end - 8, end);
+    const Ask one = ask(0);
+    client->submit({&one, 1});
+    const Round* round = end % 16 == 0 ? &client->wait() : nullptr;
+    while (round == nullptr) round = client->poll();
+    expect_true(round->drafts.front(), 0, {end - 8, end});
+  }
+}
+
 TEST_F(Rounds, ABareEndpointSaysWhatItGotAndWhy) {
   options.connect_timeout = 10s;
   start_worker();
-  start_client("");
+  start_client("", "?bind=127.0.0.1");
   await_connection();
   EXPECT_THAT(client->status().detail, testing::MatchesRegex("o1tcp://[0-9.:]+ .rdma://.*: .*; o1rdma://.*: .*"));
   begin_request(0);

@@ -12,6 +12,10 @@ from support.worker import PATIENCE_S, Worker
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dsparkd
+from dsparkd.torch_drafter.config import Config
+from dsparkd.torch_drafter.drafter import TorchDrafter
+from dsparkd.torch_drafter.model import Model
+from dsparkd.torch_drafter.runner import Runner
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GEOMETRY = wire.Geometry(hidden=576, taps=(9, 19, 28), window=32, num_spec=4, vocab_size=49152, noise_token=0)
@@ -82,3 +86,21 @@ def test_the_text_is_the_same_if_the_worker_is_killed_and_restarted(target, text
     assert [(each.drafted, len(each.tokens)) for each in away] == [(0, 1)] * 6
     for served in (before, after):
         assert 0 < sum(each.accepted for each in served) < sum(each.drafted for each in served)
+
+
+def test_generate_projects_rows_for_a_drafter_that_offers_it(target, text):
+    config = Config(
+        **{"hidden_size": 576, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 49152, "head_dim": 32},
+        **{"num_attention_heads": 2, "num_key_value_heads": 1, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
+        **{"target_layer_ids": GEOMETRY.taps, "block_size": 3, "mask_token_id": 0},
+    )
+    spec = dsparkd.Spec(dsparkd.Geometry(hidden=576, taps=GEOMETRY.taps, num_spec=3, vocab_size=49152, noise_token=0))
+    torch.manual_seed(0)
+    drafter, kinds = TorchDrafter(Model(config), spec, Runner(torch.device("cpu"))), []
+    step = drafter.step
+    drafter.step = lambda batch: (step(batch), kinds.append((batch.projected, batch.ids[0, 0].item())))
+    with dsparkd.Worker(drafter) as worker, dsparkd.Client(worker.endpoint) as client:
+        client.wait_ready(PATIENCE_S)
+        for projected in (False, True):
+            dsparkd.generate(target, text[:20], client, max_new_tokens=6, projected_rows=projected)
+    assert kinds == [(projected, token) for projected in (False, True) for _, token in kinds[:4]]

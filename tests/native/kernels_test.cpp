@@ -6,12 +6,15 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 
 #include "drafter/native/matrix.hpp"
 
 namespace dspark::native {
 namespace {
+
+constexpr std::array kFormats = {WeightFormat::bf16, WeightFormat::int8, WeightFormat::int4, WeightFormat::int2};
 
 class KernelsTest : public testing::TestWithParam<Kernels> {
  protected:
@@ -34,7 +37,7 @@ class KernelsTest : public testing::TestWithParam<Kernels> {
     return {std::move(values), columns};
   }
 
-  Machine machine_{GetParam(), ThreadPool(3), RowBuffer(32, rounded_width(1024))};
+  Machine machine_{GetParam(), ThreadPool(3), RowBuffer(40, rounded_width(1024, kTableBandWidth))};
   const Kernels& kernels_ = machine_.kernels;
 
  private:
@@ -52,7 +55,7 @@ double exact_dot(const float* a, const float* b, std::size_t count) {
 TEST_P(KernelsTest, ProductsMatchDoubleArithmetic) {
   constexpr std::size_t kRows = 11;
   constexpr std::size_t kPartRows = 53;
-  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::int8}) {
+  for (const WeightFormat format : kFormats) {
     for (const std::size_t inputs : {1U, 3U, 255U, 256U, 257U, 770U}) {
       const std::array parts = {random_tensor(kPartRows, inputs), random_tensor(kPartRows, inputs)};
       const std::vector<float> bias = random_vector(2 * kPartRows);
@@ -64,8 +67,10 @@ TEST_P(KernelsTest, ProductsMatchDoubleArithmetic) {
       matrix.multiply(input.first(kRows), twice.first(kRows));
       matrix.multiply_add(input.first(kRows), twice.first(kRows));
 
-      // An int8 weight is off by at most 1/254, evenly spread: this is six standard deviations of the sum.
-      const double tolerance = std::sqrt(inputs) * (format == WeightFormat::bf16 ? 1e-6 : 2.0 / 254);
+      // An int8 weight is off by about 1/254 and an int4 one by 1/14, evenly spread: six standard deviations of the
+      // sum.
+      const double tolerance =
+          std::sqrt(inputs) * std::array{1e-6, 2.0 / 254, 2.0 / 14, 0.8}.at(static_cast<int>(format));
       const std::array weights = {parts[0].to_floats(), parts[1].to_floats()};
       for (std::size_t row = 0; row < kRows; ++row) {
         for (std::size_t output = 0; output < 2 * kPartRows; ++output) {
@@ -80,11 +85,11 @@ TEST_P(KernelsTest, ProductsMatchDoubleArithmetic) {
 }
 
 TEST_P(KernelsTest, ARowsProductIsTheSameInAnyCompany) {
-  constexpr std::size_t kRows = 19;
+  constexpr std::size_t kRows = 37;
   constexpr std::size_t kInputs = 601;
   constexpr std::size_t kOutputs = 200;
   const RowBuffer input = random_rows(kRows, kInputs);
-  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::int8}) {
+  for (const WeightFormat format : kFormats) {
     const Matrix matrix(machine_, format, std::array{random_tensor(kOutputs, kInputs)});
     const RowBuffer alone(kRows, kOutputs);
     for (std::size_t row = 0; row < kRows; ++row) matrix.multiply(input.slice(row, 1), alone.slice(row, 1));
@@ -112,6 +117,65 @@ TEST_P(KernelsTest, AnInt8OutlierSparesOtherBandsAndZerosStayZeros) {
   EXPECT_EQ(output[0][1], 0);
 }
 
+TEST_P(KernelsTest, Int4IsExactForWeightsAndInputsOnItsGrid) {
+  constexpr std::size_t kInputs = kMaxDepth + 2 * kGroupDepth, kOutputs = 50, kRows = 3;
+  std::mt19937 engine(3);
+  std::vector<std::uint16_t> weights(kOutputs * kInputs);
+  const RowBuffer input(kRows, kInputs);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    // Each group has its lowest level, and a step of either sign. The first outputs are at the levels' two ends.
+    const int level = i % kGroupDepth == 0 || i < kInputs ? -8
+                      : i < 2 * kInputs                   ? 7
+                                                          : static_cast<int>(engine() % 16) - 8;
+    weights[i] = to_bf16(static_cast<float>(i / kGroupDepth % 3 == 0 ? level : -level));
+  }
+  for (std::size_t i = 0; i < kInputs; ++i) {
+    input[0][i] = 127;
+    input[1][i] = -127;
+    input[2][i] = i % kMaxDepth == 0 ? 127 : static_cast<float>(engine() % 255) - 127;
+  }
+  const std::array parts = {Tensor(weights, kInputs)};
+  const RowBuffer output(kRows, kOutputs);
+  Matrix(machine_, WeightFormat::int4, parts).multiply(input.first(kRows), output.first(kRows));
+  const std::vector<float> floats = parts[0].to_floats();
+  for (std::size_t i = 0; i < kRows * kOutputs; ++i) {
+    const double expected = exact_dot(&floats[i % kOutputs * kInputs], input[i / kOutputs], kInputs);
+    ASSERT_NEAR(output[i / kOutputs][i % kOutputs], expected, 0.1) << i;
+  }
+}
+
+TEST_P(KernelsTest, Int2FindsTheRowThatTheInputIsLikeAndItsProduct) {
+  constexpr std::size_t kInputs = kMaxDepth + 44, kOutputs = 150;
+  const std::array parts = {random_tensor(kOutputs, kInputs)};
+  const Matrix matrix(machine_, WeightFormat::int2, parts);
+  const std::vector<float> floats = parts[0].to_floats();
+  const RowBuffer input(1, kInputs);
+  const RowBuffer output(1, kOutputs);
+  for (std::size_t like = 0; like < kOutputs; ++like) {
+    std::copy_n(&floats[like * kInputs], kInputs, input[0]);
+    matrix.multiply(input.first(1), output.first(1));
+    ASSERT_EQ(kernels_.best_logit({output[0], kOutputs}).id, like);
+    ASSERT_NEAR(output[0][like] / exact_dot(input[0], input[0], kInputs), 1, 0.02);
+  }
+}
+
+TEST_P(KernelsTest, TheShortlistIsTheHeadOfAStableSort) {
+  for (const std::size_t size : {5U, 6U, 37U, 1000U}) {
+    std::vector<float> logits = random_vector(size);
+    for (float& logit : logits) logit = std::round(20 * logit);
+    std::vector<std::uint32_t> order(size);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](std::uint32_t index) { return logits[index]; });
+    std::array<Candidate, 5> best;
+    ASSERT_TRUE(kernels_.shortlist(logits, best));
+    for (std::size_t i = 0; i < best.size(); ++i) EXPECT_EQ(best.at(i).index, order[i]);
+    for (const float bad : {std::numeric_limits<float>::quiet_NaN(), -std::numeric_limits<float>::infinity()}) {
+      logits[size / 2] = bad;
+      EXPECT_FALSE(kernels_.shortlist(logits, best));
+    }
+  }
+}
+
 TEST_P(KernelsTest, Int8SumsHoldTheLargestValuesAtAnyScale) {
   const std::vector<std::uint16_t> weights(kMaxDepth, to_bf16(-2));
   const Matrix matrix(machine_, WeightFormat::int8, std::array{Tensor(weights, kMaxDepth)});
@@ -126,7 +190,7 @@ TEST_P(KernelsTest, Int8SumsHoldTheLargestValuesAtAnyScale) {
 
 TEST_P(KernelsTest, AnInputThatIsNotFiniteSpoilsItsOwnRowOnly) {
   constexpr std::size_t kInputs = kMaxDepth + 3;
-  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::int8}) {
+  for (const WeightFormat format : kFormats) {
     const Matrix matrix(machine_, format, std::array{random_tensor(1, kInputs)});
     const RowBuffer output(2, 1);
     for (const float bad : {std::numeric_limits<float>::quiet_NaN(), -std::numeric_limits<float>::infinity()}) {
@@ -148,17 +212,21 @@ TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {
     const RowBuffer queries = random_rows(kQueries, width);
     const RowBuffer keys = random_rows(kKeys, width);
     const RowBuffer values = random_rows(kKeys, width);
-    const RowBuffer scores(kQueries, kKeys);
+    const RowBuffer scratch(1, (kKeys + 2 * width) * kernels_.query_lanes);
     const RowBuffer output = random_rows(kQueries, width);
     const auto run = [&](std::size_t first, std::size_t count) {
       return KeyRun{keys.slice(first, count), values.slice(first, count)};
     };
-    kernels_.attend({queries.first(kQueries),
-                     {run(0, 34), run(34, 0), run(34, 7)},
-                     width,
-                     scores.first(kQueries),
-                     output.first(kQueries),
-                     1 / std::sqrt(static_cast<float>(width))});
+    for (std::size_t first = 0; first < kQueries; first += kernels_.query_lanes) {
+      kernels_.attend({queries.first(kQueries),
+                       first,
+                       std::min(kernels_.query_lanes, kQueries - first),
+                       {run(0, 34), run(34, 0), run(34, 7)},
+                       width,
+                       scratch[0],
+                       output.first(kQueries),
+                       1 / std::sqrt(static_cast<float>(width))});
+    }
 
     for (std::size_t query = 0; query < kQueries; ++query) {
       std::vector<double> sums(width);
@@ -213,8 +281,9 @@ TEST_P(KernelsTest, BestLogitSeesWhatIsNotFiniteAnywhere) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, KernelsTest, testing::ValuesIn(runnable_kernels()),
-                         [](const auto& test) { return std::string(test.param.name); });
+INSTANTIATE_TEST_SUITE_P(Each, KernelsTest, testing::ValuesIn(runnable_kernels()), [](const auto& test) {
+  return std::string(test.param.name) + (test.param.uses_dot_products ? "_dot" : "");
+});
 
 }  // namespace
 }  // namespace dspark::native

@@ -8,6 +8,7 @@ import struct
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import checkpoint_edits as edits
 from support import model_cases as cases
@@ -66,7 +67,7 @@ def test_every_case_matches_the_reference(name, window, isa):
 
 
 @on_each_instruction_set
-@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
 @pytest.mark.parametrize("name", ["vanilla", "rnn", "zlab_dflash2_scaled", "deepspec_gemma4"])
 def test_a_result_depends_on_neither_the_batch_nor_the_threads(name, weights, isa):
     fixture = fixture_of(name)
@@ -103,10 +104,41 @@ def test_int8_stays_near_the_reference(name, isa):
         assert compared >= 0.85 * sum(len(case.ids) for case in fixture.cases_within(40))
 
 
+@pytest.mark.parametrize("name", cases.NAMES)
+def test_int4_picks_a_token_that_the_reference_ranks_near_the_top(name):
+    """Four bits move the logits of these random models by about their margins, so equal ids are too much to ask."""
+    fixture = fixture_of(name)
+    with serve(fixture.folder, fixture.geometry(40), "--weights", "int4") as worker, worker.session() as session:
+        assert session.stats()["weights"] == "int4"
+        ranks = []
+        for case in fixture.cases_within(40):
+            (draft,) = cases.step(session, case.request(0))
+            ranks += [
+                (row > row[token]).sum() for token, row in zip(draft.ids, fixture.logits(case, draft.ids), strict=True)
+            ]
+    assert np.median(ranks) == 0 and np.percentile(ranks, 80) <= 4, sorted(ranks)
+
+
+@pytest.mark.release_only
+def test_int4s_sampled_drafts_are_true_to_their_q():
+    with serve(VANILLA.folder, VANILLA.geometry(32), "--weights", "int4") as worker, worker.session() as session:
+        cases.begin_sampled(session)
+        # For each draw, where it lies in its own distribution. That is uniform if the draws are true to q.
+        places, chance = [], np.random.default_rng(0)
+        for seed in range(400):
+            (drawn,), (supports,), (qs,) = cases.sampled_step(session, [VANILLA.cases[0].request(0)], [1], seed)
+            for token, support, q in zip(drawn.ids, supports, qs, strict=True):
+                (own,) = q[support == token]
+                places.append(q[q > own].sum() + chance.random() * q[q == own].sum())
+    counts, expected = np.histogram(places, 10, (0, 1))[0], len(places) / 10
+    assert ((counts - expected) ** 2 / expected).sum() < 27.9  # The 99.9th percentile, on 9 degrees.
+
+
 @on_each_instruction_set
-def test_rounding_for_int8_hides_no_row_that_is_not_finite(isa):
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_rounding_hides_no_row_that_is_not_finite(isa, weights):
     entry, rows = VANILLA.cases[0].request(0)
-    flags = ("--isa", isa, "--weights", "int8")
+    flags = ("--isa", isa, "--weights", weights)
     with serve(VANILLA.folder, VANILLA.geometry(32), *flags) as worker, worker.session() as session:
         (clean,) = cases.step(session, (entry, rows))
         for value in (cases.BF16_NAN, cases.BF16_INFINITY):

@@ -65,7 +65,7 @@ def test_the_histogram_is_cumulative_and_in_seconds():
     assert 0.03 <= samples["dsparkd_step_seconds_sum"] < PATIENCE_S
 
 
-@pytest.mark.parametrize("scheme", ["tcp", "o1tcp"])
+@pytest.mark.parametrize("scheme", ["tcp", "o1tcp", "shm"])
 def test_the_transport_in_use_is_the_engines(worker, port, scheme):
     def in_use():
         return [name.split('"')[1] for name, value in scrape(port).items() if "engine_connected" in name and value]

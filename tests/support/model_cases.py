@@ -292,12 +292,10 @@ def check_non_finite_rows(session, fixture, tolerance=FLOAT32):
 
 def check_sampled(session, fixture):
     """Each q must be that of the logits after the token that was drawn. An entry with mask 0 gets the greedy drafts."""
-    hello = bytearray(session.geometry.hello())
-    struct.pack_into("<I", hello, 68, 2)
-    assert wire.frame_status(session.call(wire.HELLO, bytes(hello))) == wire.OK
+    begin_sampled(session)
     detours = 0
     for seed, case in enumerate(3 * fixture.cases_within(session.geometry.window)):
-        (greedy, drawn), supports, qs = _sampled_step(session, [case.request(0), case.request(1)], [0, 1], seed)
+        (greedy, drawn), supports, qs = sampled_step(session, [case.request(0), case.request(1)], [0, 1], seed)
         assert greedy.ids == case.ids[: len(greedy.ids)], case.name
         for token, logits, support, q in zip(
             drawn.ids, fixture.logits(case, drawn.ids), supports[1], qs[1], strict=True
@@ -314,7 +312,13 @@ def check_sampled(session, fixture):
     assert wire.frame_status(session.hello()) == wire.OK
 
 
-def _sampled_step(session, requests, masks, seed):
+def begin_sampled(session):
+    hello = bytearray(session.geometry.hello())
+    struct.pack_into("<I", hello, 68, 2)
+    assert wire.frame_status(session.call(wire.HELLO, bytes(hello))) == wire.OK
+
+
+def sampled_step(session, requests, masks, seed):
     count, num_spec = len(requests), session.geometry.num_spec
     table = b"".join(entry.pack() for entry, _ in requests) + b"".join(struct.pack("<qI4x", seed, m) for m in masks)
     rows, row_bytes = b"".join(rows for _, rows in requests), session.geometry.row_bytes

@@ -22,7 +22,7 @@ def start_worker(*flags, geometry=GEOMETRY, host=HOST, **options):
 
 
 def schemes_of(worker):
-    return [endpoint.split("://")[0] for endpoint in worker.ready["endpoints"]]
+    return [endpoint.split("://")[0] for endpoint in worker.ready["endpoints"] if "shm" not in endpoint]
 
 
 def refusal_to_start(*flags, host=HOST):

@@ -48,7 +48,7 @@ def test_it_needs_only_the_network_namespace_in_common():
 
 def test_allow_and_the_key_apply(tmp_path):
     key = tmp_path / "key"
-    key.write_text("a secret of more than thirty-two characters")
+    key.write_text("5" * 64)
     key.chmod(0o600)
     with Worker("--key-file", key, "--allow", "127.0.0.1") as worker:
         endpoint = worker.endpoint("shm")

@@ -109,8 +109,8 @@ std::vector<TcpIo> allowed_tcp_ios() try {
   return {TcpIo::sockets};
 }
 
-INSTANTIATE_TEST_SUITE_P(Tcp, HotPath,
-                         testing::Combine(testing::ValuesIn(allowed_tcp_ios()), testing::Values("tcp", "o1tcp"),
+INSTANTIATE_TEST_SUITE_P(Each, HotPath,
+                         testing::Combine(testing::ValuesIn(allowed_tcp_ios()), testing::Values("tcp", "o1tcp", "shm"),
                                           testing::Values(Mode::greedy, Mode::sampled)));
 
 }  // namespace

@@ -37,7 +37,7 @@ def test_an_entry_status(fault, statuses):
     assert all(any(draft.ids) == (draft.status == wire.OK) for drafts in rounds for draft in drafts)
 
 
-@pytest.mark.parametrize("scheme", ["tcp", "o1tcp"])
+@pytest.mark.parametrize("scheme", ["tcp", "o1tcp", "shm"])
 def test_a_drop_replaces_the_reply_but_the_step_counts(scheme):
     with Worker("--inject", "drop:once") as worker, worker.session(scheme) as session:
         with pytest.raises(ConnectionError):

@@ -6,7 +6,7 @@ from support.worker import Worker
 
 
 @pytest.mark.parametrize("tcp_io", ["uring", "sockets"])
-@pytest.mark.parametrize("scheme", ["tcp", "o1tcp"])
+@pytest.mark.parametrize("scheme", ["tcp", "o1tcp", "shm"])
 @pytest.mark.parametrize("name", transcripts.NAMES)
 def test_every_reply_matches(name, scheme, tcp_io):
     geometry, exchanges = transcripts.load(name)

@@ -1,6 +1,7 @@
 #include "drafter/child/child_drafter.hpp"
 
 #include "protocol/draft_table.hpp"
+#include "protocol/projection.hpp"
 
 namespace dspark::child {
 namespace {
@@ -18,6 +19,11 @@ void ChildDrafter::prepare(const Arena& arena) {
   arena_ = arena.bytes;
   supervisor_.attach(arena);
   instance_ = supervisor_.latest();
+}
+
+Projection ChildDrafter::row_projection() const {
+  if (!instance_ || instance_->projection.empty()) return {};
+  return protocol::unpack_projection(instance_->projection, instance_->spec.geometry);
 }
 
 std::uint64_t ChildDrafter::incarnation() {
@@ -45,6 +51,7 @@ void ChildDrafter::step(const Batch& batch) {
   call_.rows_bytes = batch.rows.size();
   call_.entry_count = static_cast<std::uint32_t>(batch.entries.size());
   call_.want_margins = batch.want_margins ? 1 : 0;
+  call_.projected = batch.projected ? 1 : 0;
   std::copy(batch.entries.begin(), batch.entries.end(), mailbox.entries(batch.entries.size()).begin());
   call_.has_step_ids = !batch.step_ids.empty() && instance_->reads_step_ids ? 1 : 0;
   std::ranges::copy(batch.step_ids, mailbox.step_ids(batch.step_ids.size()).begin());

@@ -17,6 +17,7 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
     return supervisor_.first_offer().accepts_smaller_window;
   }
   [[nodiscard]] bool reads_step_ids() const override { return instance_ && instance_->reads_step_ids; }
+  [[nodiscard]] Projection row_projection() const override;
   void prepare(const Arena& arena) override;
   void begin_session(std::uint32_t max_model_len, Mode mode) override;
   /// Travels with the next call.

@@ -6,21 +6,11 @@
 
 #include <csignal>
 
+#include "base/unix_socket.hpp"
+#include "protocol/projection.hpp"
+
 namespace dspark::child {
 namespace {
-
-/// The arena and the mailbox's three files, which come with the attach line. Nothing if the worker has gone.
-std::optional<std::array<Fd, 4>> receive_files() {
-  std::array<int, 4> fds{};
-  std::array<char, 256> line{};
-  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof fds)> rights{};
-  iovec data{line.data(), line.size()};
-  msghdr message{nullptr, 0, &data, 1, rights.data(), rights.size(), 0};
-  if (::recvmsg(kControlFd, &message, MSG_CMSG_CLOEXEC) <= 0 || message.msg_controllen < CMSG_LEN(sizeof fds))
-    return {};
-  fds = load<decltype(fds)>(rights, CMSG_LEN(0));
-  return std::array{Fd(fds[0]), Fd(fds[1]), Fd(fds[2]), Fd(fds[3])};
-}
 
 void serve_call(Drafter& drafter, const Mailbox& mailbox, Bytes arena) {
   Layout& layout = mailbox.layout();
@@ -31,7 +21,7 @@ void serve_call(Drafter& drafter, const Mailbox& mailbox, Bytes arena) {
       return drafter.step({call.step_id, call.want_margins != 0, mailbox.entries(call.entry_count),
                            arena.subspan(call.rows_offset, call.rows_bytes),
                            mailbox.results(call.entry_count, call.mode),
-                           mailbox.step_ids(call.has_step_ids == 1 ? call.entry_count : 0)});
+                           mailbox.step_ids(call.has_step_ids == 1 ? call.entry_count : 0), call.projected == 1});
     case Op::begin_session:
       return drafter.begin_session(call.max_model_len, call.mode);
     case Op::stats:
@@ -69,15 +59,24 @@ void send_report(const Report& report) {
 
 void host_drafter(Drafter& drafter, std::uint64_t generation, Duration spin) {
   const Spec spec = drafter.spec();
+  const Projection projection = drafter.row_projection();
   send_report({.event = Report::Event::ready,
                .generation = generation,
-               .offer = {spec, drafter.accepts_smaller_window()},
+               .offer = {.spec = spec,
+                         .accepts_smaller_window = drafter.accepts_smaller_window(),
+                         .offers_projection = protocol::can_offer(projection, spec.geometry)},
                .reads_step_ids = drafter.reads_step_ids()});
-  auto files = receive_files();
-  if (!files) return;
-  auto& [arena_file, memory, call_event, answer_event] = *files;
-  const Arena arena = adopt_arena(std::move(arena_file));
-  const Mailbox mailbox({std::move(memory), std::move(call_event), std::move(answer_event)}, spec.geometry);
+  // The arena and the mailbox's three files come with the attach line, and then perhaps a file for the projection.
+  std::array<std::byte, 256> attach_line{};
+  std::vector<Fd> files = receive_with_fds(kControlFd, attach_line).fds;
+  if (files.size() < 4) return;
+  const Arena arena = adopt_arena(std::move(files[0]));
+  const Mailbox mailbox({std::move(files[1]), std::move(files[2]), std::move(files[3])}, spec.geometry);
+  if (files.size() > 4) {
+    const Fd file = std::move(files[4]);
+    protocol::pack_projection(projection, 0,
+                              Mapping::of_file(file.get(), protocol::packed_projection_bytes(spec.geometry)).bytes());
+  }
   drafter.prepare(arena);
   send_report({.event = Report::Event::attached, .generation = generation});
 

@@ -34,6 +34,8 @@ struct alignas(64) Call {
   std::uint32_t want_margins;
   /// 1 if `Layout::stats` starts with a step id for each entry.
   std::uint32_t has_step_ids;
+  /// 1 if the rows are projected.
+  std::uint32_t projected;
 };
 
 struct alignas(64) Answer {

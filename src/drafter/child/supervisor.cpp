@@ -5,6 +5,7 @@
 
 #include "base/setting_error.hpp"
 #include "base/thread.hpp"
+#include "protocol/projection.hpp"
 
 namespace dspark::child {
 namespace {
@@ -198,9 +199,17 @@ std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t numb
 
   auto instance = std::make_shared<Instance>(number, std::move(spec), ready.reads_step_ids);
   const Mailbox::Files& files = instance->mailbox.files();
-  process.send(attach_line(number),
-               std::array{arena_.get().fd, files.memory.get(), files.call_event.get(), files.answer_event.get()});
+  std::vector<int> fds = {arena_.get().fd, files.memory.get(), files.call_event.get(), files.answer_event.get()};
+  const std::size_t projection_bytes = protocol::packed_projection_bytes(instance->spec.geometry);
+  const bool projects = declared.offers_projection && projection_bytes <= protocol::kMaxProjectionBytes;
+  const Fd projection = projects ? make_memory_file("dspark-projection", projection_bytes) : Fd{};
+  if (projects) fds.push_back(projection.get());
+  process.send(attach_line(number), fds);
   await_report(process, number, Report::Event::attached, deadline);
+  if (projects) {
+    instance->projection.resize(projection_bytes);
+    copy_bytes(Mapping::of_file(projection.get(), projection_bytes).bytes(), instance->projection);
+  }
   log::info("the drafter is ready: generation {}, process {}", number, process.pid());
   {
     const std::lock_guard lock(mutex_);

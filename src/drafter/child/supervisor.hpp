@@ -42,6 +42,8 @@ struct Instance {
   const Spec spec;
   const bool reads_step_ids;
   const Mailbox mailbox;
+  /// Packed, if the child offers one. It is a copy, which the child cannot change.
+  std::vector<std::byte> projection;
   const Time began = Clock::now();
   std::atomic<const char*> end_reason{nullptr};
   /// From the data thread, which has ended the instance and waits for `exited`.

@@ -3,9 +3,9 @@ find_package(hwy 1.0 CONFIG REQUIRED)
 dspark_library(dspark_native
   SOURCES
     # Arithmetic
-    buffer.cpp kernels.cpp matrix.cpp tensor.cpp thread_pool.cpp
+    buffer.cpp kernels.cpp matrix.cpp packing.cpp tensor.cpp thread_pool.cpp
     # The model
-    backbone.cpp heads.cpp native_drafter.cpp selector.cpp weights.cpp
+    backbone.cpp heads.cpp native_drafter.cpp rescorer.cpp selector.cpp weights.cpp
   LINKS dspark_base dspark_protocol dspark_checkpoint dspark_drafter hwy::hwy)
 # Highway includes this file again for each instruction set.
 set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

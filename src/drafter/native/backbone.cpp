@@ -56,7 +56,8 @@ Backbone::Backbone(const checkpoint::Model& model, const Geometry& geometry, con
       branch_inputs_(max_branch_rows(model, geometry), model.hidden),
       branch_outputs_(max_branch_rows(model, geometry), model.hidden),
       conv_additions_(max_branch_rows(model, geometry), model.conv_width()),
-      scores_(machine.pool.size() * model.block_size, geometry.window + model.block_size) {
+      attention_scratch_(machine.pool.size(),
+                         (geometry.window + model.block_size + 2 * model.head_dim) * kernels_.query_lanes) {
   places_.reserve(max_step_rows(model, geometry));
   drafting_.reserve(geometry.max_slots);
 }
@@ -66,7 +67,7 @@ Blocks Backbone::run(const Batch& batch, std::int64_t last_position) {
   begin_blocks(batch, last_position);
   compute_turns();
   for (std::size_t layer = 0; layer < model_.layers.size(); ++layer) {
-    project(batch, layer);
+    make_heads(batch, layer);
     attend(batch, layer);
     feed_forward(weights_.layers[layer]);
   }
@@ -75,7 +76,7 @@ Blocks Backbone::run(const Batch& batch, std::int64_t last_position) {
 
 /// Fills the context's part of `inputs_`, which every layer then reads unchanged.
 void Backbone::begin_context(const Batch& batch) {
-  const std::size_t row_bytes = model_.row_width() * kBf16Bytes;
+  const std::size_t row_bytes = (batch.projected ? model_.hidden : model_.row_width()) * kBf16Bytes;
   places_.clear();
   for (std::size_t index = 0; index < batch.entries.size(); ++index) {
     const Entry& entry = batch.entries[index];
@@ -85,15 +86,26 @@ void Backbone::begin_context(const Batch& batch) {
   }
   context_rows_ = places_.size();
 
+  batch.projected ? take_projected_rows() : project_rows();
+  for (const Place& place : places_) {
+    if (!place.finite) batch.results.failed[place.entry] = 1;
+  }
+}
+
+void Backbone::project_rows() {
   for_each(context_rows_,
            [&](std::size_t row) { kernels_.widen(places_[row].source, model_.row_width(), taps_[row]); });
   weights_.context.multiply(taps_.first(context_rows_), projected_.first(context_rows_));
   for_each(context_rows_, [&](std::size_t row) {
     places_[row].finite = kernels_.normalize(projected_[row], weights_.context_norm, model_.norm_epsilon, inputs_[row]);
   });
-  for (const Place& place : places_) {
-    if (!place.finite) batch.results.failed[place.entry] = 1;
-  }
+}
+
+void Backbone::take_projected_rows() {
+  for_each(context_rows_, [&](std::size_t row) {
+    kernels_.widen(places_[row].source, model_.hidden, inputs_[row]);
+    places_[row].finite = std::isfinite(kernels_.dot(inputs_[row], inputs_[row], model_.hidden));
+  });
 }
 
 /// The whole block runs even for fewer drafts, because its rows see each other.
@@ -170,7 +182,7 @@ void Backbone::convolve(const BranchWeights& weights, std::size_t side, Rows fro
 }
 
 /// Makes the layer's queries, keys and values, and stores those of the context.
-void Backbone::project(const Batch& batch, std::size_t layer) {
+void Backbone::make_heads(const Batch& batch, std::size_t layer) {
   const LayerWeights& weights = weights_.layers[layer];
   begin_branch(weights.attention);
   weights.key_value.multiply(inputs_.first(places_.size()), keys_values_.first(places_.size()));
@@ -204,21 +216,26 @@ void Backbone::project(const Batch& batch, std::size_t layer) {
 void Backbone::attend(const Batch& batch, std::size_t layer) {
   const std::size_t size = model_.block_size;
   const std::size_t head_dim = model_.head_dim;
-  machine_.pool.run(drafting_.size() * model_.query_heads, [&](std::size_t task, std::size_t thread) {
-    const std::size_t block = task / model_.query_heads;
-    const std::size_t head = task % model_.query_heads;
-    const std::size_t key_head = head / (model_.query_heads / model_.key_heads);
+  const std::size_t heads_per_key = model_.query_heads / model_.key_heads;
+  const std::size_t pieces = ceil_div(heads_per_key * size, kernels_.query_lanes);
+  machine_.pool.run(drafting_.size() * model_.key_heads * pieces, [&](std::size_t task, std::size_t thread) {
+    const std::size_t block = task / pieces / model_.key_heads;
+    const std::size_t key_head = task / pieces % model_.key_heads;
+    const std::size_t first_query = task % pieces * kernels_.query_lanes;
+    const std::size_t column = key_head * heads_per_key * head_dim;
     const Entry& entry = batch.entries[drafting_[block]];
     const std::int64_t edge = entry.anchor_pos - static_cast<std::int64_t>(model_.layers[layer].reach);
     const Range seen = {std::clamp(edge, entry.range.begin, entry.range.end), entry.range.end};
     const auto [older, newer] = cache_.read({entry.slot, layer, key_head}, seen);
     const Rows own_keys = keys_values_.slice(context_rows_ + block * size, size).from_column(key_head * head_dim);
     kernels_.attend({
-        .queries = queries_.slice(block * size, size).from_column(head * head_dim),
+        .queries = queries_.slice(block * size, size).from_column(column),
+        .first_query = first_query,
+        .query_count = std::min(kernels_.query_lanes, heads_per_key * size - first_query),
         .runs = {older, newer, KeyRun{own_keys, own_keys.from_column(model_.key_width())}},
         .head_dim = head_dim,
-        .scores = scores_.slice(thread * size, size),
-        .output = attended_.slice(block * size, size).from_column(head * head_dim),
+        .scratch = attention_scratch_[thread],
+        .output = attended_.slice(block * size, size).from_column(column),
         .scale = model_.score_scale,
         .edge = edge - (entry.anchor_pos - static_cast<std::int64_t>(seen.size())),
         .edge_step = model_.window_moves ? 1 : 0,

@@ -44,12 +44,14 @@ class Backbone {
   };
 
   void begin_context(const Batch& batch);
+  void project_rows();
+  void take_projected_rows();
   void begin_blocks(const Batch& batch, std::int64_t last_position);
   void compute_turns();
   void begin_branch(const BranchWeights& weights);
   void end_branch(const BranchWeights& weights, Rows results);
   void convolve(const BranchWeights& weights, std::size_t side, Rows from, Rows to);
-  void project(const Batch& batch, std::size_t layer);
+  void make_heads(const Batch& batch, std::size_t layer);
   void attend(const Batch& batch, std::size_t layer);
   void feed_forward(const LayerWeights& weights);
 
@@ -91,8 +93,8 @@ class Backbone {
   RowBuffer branch_inputs_;
   RowBuffer branch_outputs_;
   RowBuffer conv_additions_;
-  // A block's worth of rows for each thread.
-  RowBuffer scores_;
+  // A row for each thread.
+  RowBuffer attention_scratch_;
 };
 
 }  // namespace dspark::native

@@ -11,7 +11,7 @@ namespace dspark::native {
 
 inline constexpr std::size_t kCacheLineBytes = 64;
 /// Every instruction set's panel of outputs divides this, so a kernel may always write whole panels to a row.
-inline constexpr std::size_t kRowPadding = 48;
+inline constexpr std::size_t kRowPadding = 192;
 
 constexpr std::size_t ceil_div(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit; }
 

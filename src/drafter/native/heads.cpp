@@ -21,6 +21,7 @@ Heads::Heads(const checkpoint::Model& model, const Geometry& geometry, const Hea
       weights_(weights),
       machine_(machine),
       kernels_(machine.kernels),
+      rescorer_(model, geometry.max_slots, weights, kernels_),
       selector_(model, geometry.max_slots, weights, kernels_),
       hidden_(num_spec_ * geometry.max_slots, model.hidden),
       logits_(num_spec_ * geometry.max_slots, model.draft_vocab_size),
@@ -52,6 +53,7 @@ void Heads::draft(const Batch& batch, const Blocks& blocks) {
       if (position >= batch.entries[entry].wanted || batch.results.failed[entry] != 0) return;
       const std::size_t at = entry * num_spec_ + position;
       const std::span<float> scores(logits[block], model_.draft_vocab_size);
+      rescorer_.rescore(block, hidden[block], markov_features()[block], scores);
       if (model_.selector_rank > 0) selector_.rescore(block, previous_tokens_[block], scores);
       const std::optional<std::int32_t> token = pick(batch, entry, position, scores);
       const float rating = confidence(hidden[block], previous_embedded_[block]);
@@ -87,8 +89,11 @@ void Heads::add_markov_bias(Rows hidden, Rows logits) {
   }
   if (model_.markov == MarkovKind::gated) gate_features(hidden);
   if (model_.markov == MarkovKind::rnn) recur_features(hidden);
-  const RowBuffer& features = model_.markov == MarkovKind::vanilla ? previous_embedded_ : features_;
-  weights_.markov_output.multiply_add(features.first(hidden.count), logits);
+  weights_.markov_output.multiply_add(markov_features().first(hidden.count), logits);
+}
+
+const RowBuffer& Heads::markov_features() const {
+  return model_.markov == MarkovKind::vanilla ? previous_embedded_ : features_;
 }
 
 void Heads::gate_features(Rows hidden) {

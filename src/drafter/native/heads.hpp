@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "drafter/native/backbone.hpp"
+#include "drafter/native/rescorer.hpp"
 #include "drafter/native/selector.hpp"
 #include "drafter/native/weights.hpp"
 #include "dspark/drafter.hpp"
@@ -24,6 +25,8 @@ class Heads {
  private:
   void compute_base_logits(const Blocks& blocks, std::size_t positions);
   void add_markov_bias(Rows hidden, Rows logits);
+  /// What the Markov head's output matrix is given.
+  [[nodiscard]] const RowBuffer& markov_features() const;
   void gate_features(Rows hidden);
   void recur_features(Rows hidden);
   /// Also writes the token's margin or distribution. Gives nothing if the logits are not finite.
@@ -36,6 +39,7 @@ class Heads {
   const HeadWeights& weights_;
   Machine& machine_;
   const Kernels& kernels_;
+  Rescorer rescorer_;
   Selector selector_;
 
   // Position by position, a row for each block.

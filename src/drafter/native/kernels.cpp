@@ -6,9 +6,16 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <string>
 
 #include "base/setting_error.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
 
 // Highway includes this file again for each instruction set that is left. Its lower bits are the newer sets.
 #define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
@@ -19,7 +26,10 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include "drafter/native/attend-inl.hpp"
 #include "drafter/native/multiply-inl.hpp"
+#include "drafter/native/multiply_int2-inl.hpp"
+#include "drafter/native/multiply_int4-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace dspark::native::HWY_NAMESPACE {
@@ -38,12 +48,6 @@ HWY_INLINE void for_lanes(std::size_t count, const Body& body) {
   for (; i < count; ++i) body(kOne, i);
 }
 
-/// Highway's exp holds up to 88 and no further.
-template <typename D>
-HWY_INLINE hn::Vec<D> bounded_exp(D d, hn::Vec<D> x) {
-  return hn::Exp(d, hn::Min(hn::Max(x, hn::Set(d, -80.0F)), hn::Set(d, 80.0F)));
-}
-
 void widen(const std::byte* from, std::size_t count, float* to) {
   for_lanes(count, [=](auto d, std::size_t i) HWY_ATTR {
     const hn::Rebind<std::uint16_t, decltype(d)> halves;
@@ -54,6 +58,7 @@ void widen(const std::byte* from, std::size_t count, float* to) {
   });
 }
 
+template <typename Whole>
 void round_band(const float* from, std::size_t count, float* to) {
   std::array<float, kMaxDepth> padded;
   if (count < kMaxDepth) {
@@ -72,14 +77,23 @@ void round_band(const float* from, std::size_t count, float* to) {
     return;
   }
 
-  constexpr float kLimit = std::numeric_limits<std::int16_t>::max();
-  const hn::Rebind<std::int16_t, Floats> halves;
+  constexpr float kLimit = std::numeric_limits<Whole>::max();
+  const hn::Rebind<Whole, Floats> narrow;
   const Vector inverse_scale = hn::Set(kAll, kLimit / largest);
   for (std::size_t i = 0; i < kMaxDepth; i += kLanes) {
-    const auto rounded = hn::DemoteTo(halves, hn::NearestInt(hn::LoadU(kAll, from + i) * inverse_scale));
-    hn::StoreU(rounded, halves, reinterpret_cast<std::int16_t*>(to) + i);
+    const auto rounded = hn::DemoteTo(narrow, hn::NearestInt(hn::LoadU(kAll, from + i) * inverse_scale));
+    hn::StoreU(rounded, narrow, reinterpret_cast<Whole*>(to) + i);
   }
   to[kRoundedScaleAt] = largest / kLimit;
+}
+
+void round_for_int4(const float* from, std::size_t count, float* to) {
+  round_band<std::int8_t>(from, count, to);
+  const auto* values = reinterpret_cast<const std::int8_t*>(to);
+  for (std::size_t group = 0; group < kMaxDepth / kGroupDepth; ++group, values += kGroupDepth) {
+    const auto word = static_cast<std::uint32_t>(-8 * std::accumulate(values, values + kGroupDepth, 0)) & 0xFFFFU;
+    std::memcpy(to + kGroupSumsAt + group, &word, sizeof word);
+  }
 }
 
 HWY_INLINE float dot(const float* a, const float* b, std::size_t count) {
@@ -136,97 +150,6 @@ void soft_cap(std::span<float> values, float cap) {
   });
 }
 
-void softmax(float* scores, std::size_t count) {
-  float highest = kLowest;
-  for_lanes(count, [&](auto d, std::size_t i) HWY_ATTR {
-    highest = std::max(highest, hn::GetLane(hn::MaxOfLanes(d, hn::LoadU(d, scores + i))));
-  });
-  float sum = 0;
-  for_lanes(count, [&](auto d, std::size_t i) HWY_ATTR {
-    const auto weights = bounded_exp(d, hn::LoadU(d, scores + i) - hn::Set(d, highest));
-    hn::StoreU(weights, d, scores + i);
-    sum += hn::GetLane(hn::SumOfLanes(d, weights));
-  });
-  for_lanes(count, [=](auto d, std::size_t i)
-                       HWY_ATTR { hn::StoreU(hn::LoadU(d, scores + i) / hn::Set(d, sum), d, scores + i); });
-}
-
-/// A few keys or values that share each load of a query or an output. A short group repeats its last row.
-struct Group {
-  static constexpr std::size_t kSize = 4;
-  std::array<const float*, kSize> rows;
-  std::size_t count;
-  /// Of its first row among the scores.
-  std::size_t column;
-};
-
-/// Returns the number of rows.
-template <typename Body>
-HWY_INLINE std::size_t for_groups(const Attention& head, Rows KeyRun::*part, const Body& body) {
-  std::size_t column = 0;
-  for (const KeyRun& run : head.runs) {
-    const Rows rows = run.*part;
-    for (std::size_t first = 0; first < rows.count; first += Group::kSize) {
-      Group group = {{}, std::min(Group::kSize, rows.count - first), column};
-      for (std::size_t j = 0; j < Group::kSize; ++j) group.rows[j] = rows[first + std::min(j, group.count - 1)];
-      for (std::size_t query = 0; query < head.queries.count; ++query) body(group, query);
-      column += group.count;
-    }
-  }
-  return column;
-}
-
-HWY_INLINE void score(const float* query, const Group& keys, std::size_t width, float scale, float* scores) {
-  const std::size_t whole = width / kLanes * kLanes;
-  Vector sums[Group::kSize] = {hn::Zero(kAll), hn::Zero(kAll), hn::Zero(kAll), hn::Zero(kAll)};
-  for (std::size_t i = 0; i < whole; i += kLanes) {
-    const Vector part = hn::LoadU(kAll, query + i);
-    HWY_UNROLL(4)
-    for (std::size_t j = 0; j < Group::kSize; ++j)
-      sums[j] = hn::MulAdd(part, hn::LoadU(kAll, keys.rows[j] + i), sums[j]);
-  }
-  HWY_UNROLL(4)
-  for (std::size_t j = 0; j < Group::kSize; ++j) {
-    float sum = hn::GetLane(hn::SumOfLanes(kAll, sums[j]));
-    for (std::size_t i = whole; i < width; ++i) sum += query[i] * keys.rows[j][i];
-    if (j < keys.count) scores[keys.column + j] = scale * sum;
-  }
-}
-
-HWY_INLINE void add_values(const float* scores, const Group& values, std::size_t width, float* to) {
-  std::array<float, Group::kSize> weights;
-  HWY_UNROLL(4)
-  for (std::size_t j = 0; j < Group::kSize; ++j) weights[j] = j < values.count ? scores[values.column + j] : 0;
-  for_lanes(width, [=, rows = values.rows](auto d, std::size_t i) HWY_ATTR {
-    auto sum = hn::LoadU(d, to + i);
-    HWY_UNROLL(4)
-    for (std::size_t j = 0; j < Group::kSize; ++j)
-      sum = hn::MulAdd(hn::Set(d, weights[j]), hn::LoadU(d, rows[j] + i), sum);
-    hn::StoreU(sum, d, to + i);
-  });
-}
-
-/// Keys make the outer loops, so that a window too large for the cache is read once for all queries.
-void attend(const Attention& head) {
-  const std::size_t width = head.head_dim;
-  const std::size_t count = for_groups(head, &KeyRun::keys, [&](const Group& keys, std::size_t query) HWY_ATTR {
-    score(head.queries[query], keys, width, head.scale, head.scores[query]);
-  });
-  for (std::size_t query = 0; query < head.queries.count; ++query) {
-    const auto begin = static_cast<std::size_t>(
-        std::max<std::ptrdiff_t>(head.edge + static_cast<std::ptrdiff_t>(query) * head.edge_step, 0));
-    const std::size_t end = head.causal ? count - head.queries.count + query + 1 : count;
-    float* scores = head.scores[query];
-    std::fill_n(scores, begin, 0.0F);
-    softmax(scores + begin, end - begin);
-    std::fill(scores + end, scores + count, 0.0F);
-    std::fill_n(head.output[query], width, 0.0F);
-  }
-  for_groups(head, &KeyRun::values, [&](const Group& values, std::size_t query) HWY_ATTR {
-    add_values(head.scores[query], values, width, head.output[query]);
-  });
-}
-
 BestLogit best_logit(std::span<const float> logits) {
   // Each lane keeps its own two best. `poison` stays 0 until it meets an infinity or a NaN.
   Vector firsts = hn::Set(kAll, kLowest);
@@ -261,18 +184,50 @@ BestLogit best_logit(std::span<const float> logits) {
   return {static_cast<std::int32_t>(id), first - second};
 }
 
+bool shortlist(std::span<const float> logits, std::span<Candidate> best) {
+  std::size_t held = 0;
+  const auto consider = [&](std::size_t begin, std::size_t end) {
+    for (std::size_t index = begin; index < end; ++index) {
+      if (!std::isfinite(logits[index])) return false;
+      if (held == best.size() && logits[index] <= best.back().logit) continue;
+      held = std::min(held + 1, best.size());
+      std::size_t place = held - 1;
+      for (; place > 0 && best[place - 1].logit < logits[index]; --place) best[place] = best[place - 1];
+      best[place] = {logits[index], static_cast<std::uint32_t>(index)};
+    }
+    return true;
+  };
+  std::size_t i = best.size();
+  if (!consider(0, i)) return false;
+  for (; i + kLanes <= logits.size(); i += kLanes) {
+    const Vector next = hn::LoadU(kAll, &logits[i]);
+    const auto ruled_out = hn::And(next <= hn::Set(kAll, best.back().logit), next >= hn::Set(kAll, kLowest));
+    if (!hn::AllTrue(kAll, ruled_out) && !consider(i, i + kLanes)) return false;
+  }
+  return consider(i, logits.size());
+}
+
 }  // namespace
 
-constexpr Kernels kKernels = {
+template <bool kDotProducts>
+constexpr Kernels kKernelsWith = {
     // On Arm only the baseline is kept, which is NEON under a name that depends on Highway's release.
     .name = HWY_TARGET == HWY_AVX3   ? "avx512"
             : HWY_TARGET == HWY_AVX2 ? "avx2"
             : HWY_ARCH_ARM           ? "neon"
                                      : "baseline",
     .panel_width = kPanelWidth,
+    .int4_panel_width = kInt4PanelWidth,
+    .int2_panel_width = kInt2PanelWidth,
+    .query_lanes = kQueryLanes,
+    .uses_dot_products = kDotProducts,
     .multiply_bf16 = multiply_block<Bf16Block>,
     .multiply_int8 = multiply_block<Int8Block>,
-    .round_band = round_band,
+    .multiply_int4 = multiply_int4<kDotProducts>,
+    .multiply_int2 = multiply_int2,
+    .round_for_int8 = round_band<std::int16_t>,
+    .round_for_int4 = round_for_int4,
+    .tabulate_for_int2 = tabulate_for_int2,
     .attend = attend,
     .widen = widen,
     .dot = dot,
@@ -282,7 +237,10 @@ constexpr Kernels kKernels = {
     .geglu = geglu,
     .soft_cap = soft_cap,
     .best_logit = best_logit,
+    .shortlist = shortlist,
 };
+/// Without the dot-product instructions, and with them.
+constexpr std::array<Kernels, 2> kKernels = {kKernelsWith<false>, kKernelsWith<true>};
 
 }  // namespace dspark::native::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -292,22 +250,27 @@ namespace dspark::native {
 
 std::vector<Kernels> runnable_kernels() {
   std::vector<Kernels> runnable;
+  const auto offer = [&](const std::array<Kernels, 2>* compiled, bool has_dot_products) {
+    if (compiled == nullptr || (!runnable.empty() && runnable.back().name == compiled->front().name)) return;
+    if (has_dot_products) runnable.push_back(compiled->back());
+    runnable.push_back(compiled->front());
+  };
 #if HWY_ARCH_X86
   // Highway's own detection is all that its shared library would be needed for, and a wheel cannot carry that.
   const bool has_avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd");
-  const auto offer = [&](bool supported, const Kernels* compiled) {
-    if (supported && compiled != nullptr) runnable.push_back(*compiled);
-  };
-  offer(has_avx512, HWY_CHOOSE_AVX3(kKernels));
-  offer(has_avx2, HWY_CHOOSE_AVX2(kKernels));
+  // Clang 14 has no name for AVX-VNNI.
+  std::array<unsigned, 4> leaf{};
+  const bool has_avx_vnni =
+      __get_cpuid_count(7, 1, leaf.data(), &leaf[1], &leaf[2], &leaf[3]) != 0 && (leaf[0] & 1U << 4) != 0;
+  if (has_avx512) offer(HWY_CHOOSE_AVX3(kKernels), __builtin_cpu_supports("avx512vnni"));
+  if (has_avx2) offer(HWY_CHOOSE_AVX2(kKernels), has_avx_vnni);
+  offer(&HWY_NAMESPACE::kKernels, false);
+#else
+  offer(&HWY_NAMESPACE::kKernels, (::getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0);
 #endif
-  // The compiler's own target needs no asking: plain C++ on x86-64, NEON on aarch64.
-  if (runnable.empty() || runnable.back().name != HWY_NAMESPACE::kKernels.name) {
-    runnable.push_back(HWY_NAMESPACE::kKernels);
-  }
   return runnable;
 }
 
@@ -315,7 +278,7 @@ Kernels choose_kernels(std::string_view name) {
   std::string names;
   for (const Kernels& kernels : runnable_kernels()) {
     if (name.empty() || name == kernels.name) return kernels;
-    names += fmt::format("{}{}", names.empty() ? "" : ", ", kernels.name);
+    if (!kernels.uses_dot_products) names += fmt::format("{}{}", names.empty() ? "" : ", ", kernels.name);
   }
   throw SettingError(
       {"isa"},

@@ -9,7 +9,7 @@ namespace dspark::native {
 struct Machine {
   Kernels kernels;
   ThreadPool pool;
-  /// Scratch for int8 products: as many rows as the tallest input, and the `rounded_width` of the widest.
+  /// Scratch for integer products: as many rows as the tallest input, and the `rounded_width` of the widest.
   RowBuffer rounded_input;
 };
 

@@ -6,7 +6,7 @@
 
 #include "drafter/native/buffer.hpp"
 #include "drafter/native/machine.hpp"
-#include "drafter/native/native_drafter.hpp"
+#include "drafter/native/packing.hpp"
 #include "drafter/native/tensor.hpp"
 
 namespace dspark::native {
@@ -37,12 +37,13 @@ class Matrix {
   [[nodiscard]] std::byte* block(std::size_t band, std::size_t panel) const;
   void pack(std::span<const Tensor> parts, std::size_t panel);
   void product(Rows input, Rows output, bool add) const;
+  /// Gives the first band of every row. The other bands follow in the same way.
   [[nodiscard]] Rows round_input(Rows input) const;
   void start_outputs(Panels panels, Rows output, bool add) const;
   void multiply_panels(Panels panels, Rows input, Rows output) const;
 
   Machine* machine_ = nullptr;
-  WeightFormat format_ = WeightFormat::bf16;
+  Packing packing_;
   std::size_t inputs_ = 0;
   std::size_t panel_width_ = 0;
   std::size_t panels_ = 0;

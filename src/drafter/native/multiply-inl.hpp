@@ -19,6 +19,15 @@
 
 #include "drafter/native/kernels.hpp"
 
+#if HWY_COMPILER_GCC_ACTUAL
+// Left to itself, GCC spills the sums: it moves them around inside the loop, keeps two copies of the integer ones, and
+// on Arm loads every input early.
+#define DSPARK_KEEP_SUMS_IN_REGISTERS \
+  __attribute__((optimize("ira-algorithm=priority", "no-tree-pre", "no-tree-reassoc", "no-schedule-insns")))
+#else
+#define DSPARK_KEEP_SUMS_IN_REGISTERS
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace dspark::native::HWY_NAMESPACE {
 
@@ -135,13 +144,8 @@ struct Lookahead {
 };
 
 template <typename Block, std::size_t kRows>
-#if HWY_COMPILER_GCC_ACTUAL
-// Left to itself, GCC spills the sums: it moves them around inside the loop, keeps two copies of the integer ones, and
-// on Arm loads every input early.
-__attribute__((optimize("ira-algorithm=priority", "no-tree-pre", "no-schedule-insns")))
-#endif
-HWY_NOINLINE void
-multiply_tile(const BlockProduct& product, std::size_t first_row, Lookahead<Block> ahead) {
+DSPARK_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE void multiply_tile(const BlockProduct& product, std::size_t first_row,
+                                                              Lookahead<Block> ahead) {
   const Rows input = product.input.slice(first_row, kRows);
   const std::size_t steps = product.depth / kDepthStep;
 

@@ -33,7 +33,9 @@ unsigned thread_count(unsigned asked) {
 RowBuffer rounding_scratch(const checkpoint::Model& model, const Geometry& geometry, WeightFormat format) {
   const std::size_t widest =
       std::max({model.row_width(), model.query_width(), model.intermediate, 2 * model.markov_rank + model.hidden});
-  return {format == WeightFormat::int8 ? max_step_rows(model, geometry) : 0, rounded_width(widest)};
+  const std::size_t head_inputs = format == WeightFormat::int4 ? std::max(model.hidden, model.markov_rank) : 0;
+  return {format == WeightFormat::bf16 ? 0 : max_step_rows(model, geometry),
+          std::max(rounded_width(widest), rounded_width(head_inputs, kTableBandWidth))};
 }
 
 class NativeDrafter final : public Drafter {
@@ -41,6 +43,7 @@ class NativeDrafter final : public Drafter {
   NativeDrafter(const NativeOptions& options, const checkpoint::Checkpoint& checkpoint)
       : spec_(checkpoint::spec_for(checkpoint.model(), options.given)),
         window_was_given_(options.given.window.has_value()),
+        norm_epsilon_(checkpoint.model().norm_epsilon),
         format_(options.weights),
         machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
                  rounding_scratch(checkpoint.model(), spec_.geometry, format_)},
@@ -55,6 +58,10 @@ class NativeDrafter final : public Drafter {
   [[nodiscard]] bool accepts_smaller_window() const override { return !window_was_given_; }
   [[nodiscard]] bool reads_step_ids() const override { return true; }
 
+  [[nodiscard]] Projection row_projection() const override {
+    return {norm_epsilon_, weights_.backbone.context_norm, weights_.backbone.context_rows.values()};
+  }
+
   void prepare(const Arena& /*arena*/) override {
     warm_step_ = Duration::max();
     for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse());
@@ -65,7 +72,7 @@ class NativeDrafter final : public Drafter {
       log::warn(
           "a warmed-up step with every slot in use takes {} ms, and clients give up after {} ms by default: raise "
           "their deadline, use fewer slots{} or give it more cores",
-          whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::bf16 ? ", use int8 weights" : "");
+          whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::int4 ? "" : ", use smaller weights");
     }
   }
 
@@ -87,7 +94,9 @@ class NativeDrafter final : public Drafter {
   }
 
  private:
-  [[nodiscard]] std::string_view format_name() const { return format_ == WeightFormat::bf16 ? "bf16" : "int8"; }
+  [[nodiscard]] std::string_view format_name() const {
+    return std::array{"bf16", "int8", "int4"}.at(static_cast<std::size_t>(format_));
+  }
 
   /// Times a large decode round: every slot drafts on a context of some length, after all its drafts were accepted.
   Duration rehearse() {
@@ -122,6 +131,7 @@ class NativeDrafter final : public Drafter {
 
   Spec spec_;
   bool window_was_given_;
+  float norm_epsilon_;
   WeightFormat format_;
   Machine machine_;
   Weights weights_;

@@ -10,9 +10,9 @@
 
 namespace dspark {
 
-/// How the large matrices are held. With bf16 all arithmetic is float32. With int8 a product rounds its input to 16
-/// bits.
-enum class WeightFormat { bf16, int8 };
+/// How the large matrices are held. With bf16 all arithmetic is float32. A product rounds its input to 16 bits with
+/// int8, and to 8 bits with int4. int2 is no choice for a model: it is how int4 holds the heads that pick candidates.
+enum class WeightFormat { bf16, int8, int4, int2 };
 
 struct NativeOptions {
   checkpoint::Source source;

@@ -1,15 +1,8 @@
 #include "drafter/native/selector.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 namespace dspark::native {
-namespace {
-
-/// Never drawn and never best. Unlike minus infinity, it is not taken for a fault.
-constexpr float kOutOfReach = -1e30F;
-
-}  // namespace
 
 Selector::Selector(const checkpoint::Model& model, std::size_t max_blocks, const HeadWeights& weights,
                    const Kernels& kernels)
@@ -26,17 +19,9 @@ void Selector::begin_position(Rows hidden) {
 }
 
 void Selector::rescore(std::size_t block, std::int32_t previous_token, std::span<float> logits) {
-  // Left as they are, such logits fail the request.
-  if (!std::isfinite(kernels_.best_logit(logits).margin)) return;
   const std::span<Candidate> best = std::span(candidates_).subspan(block * count_, count_);
-  std::size_t held = 0;
-  for (std::uint32_t index = 0; index < logits.size(); ++index) {
-    if (held == count_ && logits[index] <= best.back().score) continue;
-    held = std::min(held + 1, count_);
-    std::size_t place = held - 1;
-    for (; place > 0 && best[place - 1].score < logits[index]; --place) best[place] = best[place - 1];
-    best[place] = {logits[index], index};
-  }
+  // Left as they are, logits that are not finite fail the request.
+  if (!kernels_.shortlist(logits, best)) return;
 
   float* query = projected_[block];
   float* code = codes_[block];

@@ -19,11 +19,6 @@ class Selector {
   void rescore(std::size_t block, std::int32_t previous_token, std::span<float> logits);
 
  private:
-  struct Candidate {
-    float score = 0;
-    std::uint32_t index = 0;
-  };
-
   std::size_t rank_;
   std::size_t count_;
   const HeadWeights& weights_;

@@ -25,6 +25,7 @@ class Tensor {
   [[nodiscard]] const std::byte* row(std::size_t index) const {
     return reinterpret_cast<const std::byte*>(&values_[index * columns_]);
   }
+  [[nodiscard]] std::span<const std::uint16_t> values() const { return values_; }
   [[nodiscard]] std::vector<float> to_floats() const;
 
  private:

@@ -21,7 +21,8 @@ class Loader {
   BackboneWeights backbone() {
     BackboneWeights weights = {
         .embedding = read_tensor(checkpoint_, checkpoint::kEmbedding),
-        .context = linear({"fc"}),
+        .context_rows = read_tensor(checkpoint_, "fc.weight"),
+        .context = fine_linear({"fc"}),
         .context_norm = floats("hidden_norm.weight"),
         .layers = {},
     };
@@ -34,18 +35,20 @@ class Loader {
   HeadWeights heads() {
     HeadWeights weights;
     weights.final_norm = floats("norm.weight");
-    weights.vocabulary = linear({"lm_head"});
+    weights.vocabulary = table("lm_head.weight", weights.vocabulary_rows);
     weights.tokens = checkpoint_.draft_tokens();
     if (model_.markov != MarkovKind::none) {
       weights.markov_embedding = read_tensor(checkpoint_, "markov_head.markov_w1.weight");
-      weights.markov_output = linear({"markov_head.markov_w2"});
+      weights.markov_output = table("markov_head.markov_w2.weight", weights.markov_output_rows);
     }
-    if (model_.markov == MarkovKind::gated) weights.markov_mixer = linear({"markov_head.gate_proj"}, /*biased=*/true);
-    if (model_.markov == MarkovKind::rnn) weights.markov_mixer = linear({"markov_head.joint_proj"}, /*biased=*/true);
+    if (model_.markov == MarkovKind::gated)
+      weights.markov_mixer = fine_linear({"markov_head.gate_proj"}, /*biased=*/true);
+    if (model_.markov == MarkovKind::rnn)
+      weights.markov_mixer = fine_linear({"markov_head.joint_proj"}, /*biased=*/true);
     if (model_.selector_rank > 0) {
       weights.selector = {read_tensor(checkpoint_, "candidate_selector.predecessor_codebook"),
                           read_tensor(checkpoint_, "candidate_selector.successor_codebook"),
-                          linear({"candidate_selector.hidden_projection"})};
+                          fine_linear({"candidate_selector.hidden_projection"})};
     }
     if (model_.confidence_head) {
       weights.confidence = floats(checkpoint::kConfidenceWeight);
@@ -76,22 +79,37 @@ class Loader {
     if (model_.output_norms) weights.output_norm = floats(name + "_output_norm.weight");
     if (model_.conv_length > 0) {
       weights.conv_base = floats(name + "_conv.base_kernel");
-      weights.conv_projection = linear({name + "_conv.kernel_projection"});
+      weights.conv_projection = fine_linear({name + "_conv.kernel_projection"});
     }
     return weights;
   }
 
   std::vector<float> floats(const std::string& name) { return read_tensor(checkpoint_, name).to_floats(); }
 
+  /// A matrix with a row for each token. With int4 it only picks candidates, and the rows are kept to score them.
+  Matrix table(const std::string& name, Tensor& kept_for_int4) {
+    Tensor rows = read_tensor(checkpoint_, name);
+    Matrix matrix(machine_, format_ == WeightFormat::int4 ? WeightFormat::int2 : format_, {&rows, 1});
+    if (format_ == WeightFormat::int4) kept_for_int4 = std::move(rows);
+    return matrix;
+  }
+
+  Matrix linear(std::initializer_list<std::string> names, bool biased = false) { return stack(names, biased, format_); }
+
+  /// Never coarser than int8: for a small matrix, and for the target's rows, whose outliers 8 bits would not hold.
+  Matrix fine_linear(std::initializer_list<std::string> names, bool biased = false) {
+    return stack(names, biased, format_ == WeightFormat::int4 ? WeightFormat::int8 : format_);
+  }
+
   /// Projections of one input become one matrix.
-  Matrix linear(std::initializer_list<std::string> names, bool biased = false) {
+  Matrix stack(std::initializer_list<std::string> names, bool biased, WeightFormat format) {
     std::vector<Tensor> parts;
     std::vector<float> bias;
     for (const std::string& name : names) {
       parts.push_back(read_tensor(checkpoint_, name + ".weight"));
       if (biased) std::ranges::copy(floats(name + ".bias"), std::back_inserter(bias));
     }
-    return {machine_, format_, parts, std::move(bias)};
+    return {machine_, format, parts, std::move(bias)};
   }
 
   const checkpoint::Checkpoint& checkpoint_;

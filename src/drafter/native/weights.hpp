@@ -32,6 +32,8 @@ struct LayerWeights {
 
 struct BackboneWeights {
   Tensor embedding;
+  /// The same weights twice: as clients fetch them, and as they are multiplied.
+  Tensor context_rows;
   Matrix context;
   std::vector<float> context_norm;
   std::vector<LayerWeights> layers;
@@ -52,6 +54,9 @@ struct HeadWeights {
   SelectorWeights selector;
   Tensor markov_embedding;
   Matrix markov_output;
+  /// With int4 weights, those two matrices again as the checkpoint has them.
+  Tensor vocabulary_rows;
+  Tensor markov_output_rows;
   /// The gated head's gate_proj, or the rnn head's joint_proj.
   Matrix markov_mixer;
   std::vector<float> confidence;

@@ -109,6 +109,21 @@ std::optional<std::string> spec_json(PythonClient& self) {
   return spec != nullptr ? std::optional(protocol::spec_to_json(*spec).dump()) : std::nullopt;
 }
 
+/// Nothing if it is the same as at the last call. Otherwise a tuple: empty for whole rows, or a `Projection`'s fields.
+nb::object new_projection(PythonClient& self) {
+  const Turn client(self);
+  const std::shared_ptr<const Projection> projection = client->projection();
+  if (std::exchange(self.last_projection, projection) == projection) return nb::none();
+  if (!projection) return nb::tuple();
+  const nb::capsule owner(new std::shared_ptr(projection),
+                          [](void* share) noexcept { delete static_cast<std::shared_ptr<const Projection>*>(share); });
+  const std::size_t hidden = projection->norm.size();
+  return nb::make_tuple(nb::ndarray<nb::numpy, const std::uint16_t>(
+                            projection->matrix.data(), {hidden, projection->matrix.size() / hidden}, owner),
+                        nb::ndarray<nb::numpy, const float>(projection->norm.data(), {hidden}, owner),
+                        projection->epsilon);
+}
+
 nb::list outcome_counts(const PythonClient& self) {
   nb::list counts;
   for (const std::uint64_t count : self.outcome_counts()) counts.append(count);
@@ -149,6 +164,8 @@ void bind_client(nb::module_& module) {
   bind_batches(type);
   type.def(nb::init<const nb::kwargs&>())
       .def("spec_json", spec_json)
+      .def("prefer_projected_rows", [](PythonClient& self) { return Turn(self)->prefer_projected_rows(); })
+      .def("new_projection", new_projection)
       .def("outcome_counts", outcome_counts)
       .def("close", &PythonClient::close)
       .def("wait_ready", wait_ready)

@@ -38,6 +38,9 @@ class PythonClient {
   }
   [[nodiscard]] const auto& outcome_counts() const { return outcome_counts_; }
 
+  /// The one that Python was last told of.
+  std::shared_ptr<const Projection> last_projection;
+
  private:
   std::mutex mutex_;
   Owned<Client> client_;

@@ -85,6 +85,11 @@ PythonDrafter::PythonDrafter(nb::object hosted)
   results_ = {array_named<std::int32_t>(hosted_, "ids"), array_named<float>(hosted_, "confidences"),
               array_named<float>(hosted_, "margins"),    array_named<std::int32_t>(hosted_, "support"),
               array_named<float>(hosted_, "q"),          array_named<std::uint8_t>(hosted_, "failed")};
+  if (const nb::object given = hosted_.attr("projection"); !given.is_none()) {
+    projection_ = {nb::cast<float>(given.attr("epsilon")),
+                   span_of(nb::cast<Array<const float>>(given.attr("norm"), false)),
+                   span_of(nb::cast<Array<const std::uint16_t>>(given.attr("matrix"), false))};
+  }
 }
 
 void PythonDrafter::prepare(const Arena& arena) {
@@ -109,7 +114,8 @@ void PythonDrafter::step(const Batch& batch) {
     nb::list entries;
     for (std::size_t i = 0; i < batch.entries.size(); ++i)
       entries.append(nb::cast(EntryWithStepId{batch.entries[i], batch.step_id_of(i)}));
-    step_(batch.step_id, batch.want_margins, entries, batch.rows.data() - arena_start_, batch.rows.size());
+    step_(batch.step_id, batch.want_margins, entries, batch.rows.data() - arena_start_, batch.rows.size(),
+          batch.projected);
   });
   protocol::copy(theirs, batch.results);
 }

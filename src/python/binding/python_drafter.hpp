@@ -31,8 +31,9 @@ class PythonDrafter final : public Drafter {
 
   [[nodiscard]] Spec spec() const override { return spec_; }
   [[nodiscard]] bool accepts_smaller_window() const override { return accepts_smaller_window_; }
-  /// Lets Python's own exception through, for whoever is starting the worker.
   [[nodiscard]] bool reads_step_ids() const override { return reads_step_ids_; }
+  [[nodiscard]] Projection row_projection() const override { return projection_; }
+  /// Lets Python's own exception through, for whoever is starting the worker.
   void prepare(const Arena& arena) override;
   void begin_session(std::uint32_t max_model_len, Mode mode) override;
   void reset(std::uint32_t slot) override;
@@ -49,6 +50,8 @@ class PythonDrafter final : public Drafter {
   const std::byte* arena_start_ = nullptr;
   /// The arrays that Python writes to are Python's own, so that keeping one is harmless.
   Results results_;
+  /// Of arrays that `hosted_` keeps.
+  Projection projection_;
 };
 
 }  // namespace dspark::python

@@ -7,6 +7,7 @@ from dsparkd.backend import BackendDrafter
 from dsparkd.client import OUTCOMES, Ask, BatchDrafts, Client, ClientStatus, Drafts, Resumption, fetch_spec
 from dsparkd.drafter import Batch, Drafter
 from dsparkd.function import FunctionDrafter
+from dsparkd.projection import Projection
 from dsparkd.spec import Geometry, Spec
 from dsparkd.worker import SeenEntry, Worker, serve
 
@@ -37,6 +38,7 @@ __all__ = [
     "Entry",
     "FunctionDrafter",
     "Geometry",
+    "Projection",
     "Resumption",
     "SeenEntry",
     "Spec",

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsparkd._core import ConfigError, Entry
-from dsparkd.drafter import Batch, Drafter
+from dsparkd.drafter import Batch, Drafter, ProjectedBatch
+from dsparkd.projection import Projection
 from dsparkd.spec import SUPPORT_SIZE, Spec
 
 CACHED_SHAPES = 1024
@@ -38,6 +39,9 @@ class Hosted:
         self.drafter = drafter
         self.spec_json = json.dumps(drafter.spec.to_json())
         self._geometry = drafter.spec.geometry
+        self.projection = drafter.row_projection()
+        if not isinstance(self.projection, Projection | None):
+            raise ConfigError(f"row_projection gave a {type(self.projection).__name__}; give a dsparkd.Projection")
 
     def make_results(self) -> None:
         """The worker zeroes these before each step, and copies them out after it."""
@@ -53,20 +57,25 @@ class Hosted:
         )
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:
-        results, row_bytes = self.results, self._geometry.row_bytes
+        results, geometry = self.results, self._geometry
 
         # Steps come in few shapes, and after a pause NumPy's slicing costs more than all the rest of the hosting.
         @functools.lru_cache(CACHED_SHAPES)
-        def views(entry_count: int, rows_offset: int, rows_bytes: int) -> tuple[NDArray[Any], ...]:
+        def views(entry_count: int, rows_offset: int, rows_bytes: int, projected: bool) -> tuple[NDArray[Any], ...]:
+            row_bytes = geometry.projected_row_bytes if projected else geometry.row_bytes
             rows = arena[rows_offset : rows_offset + rows_bytes].reshape(-1, row_bytes)
             return rows, *(array[:entry_count] for array in results)
 
         self._views = views
         self.drafter.prepare(arena)
 
-    def step(self, step_id: int, want_margins: bool, entries: list[Entry], rows_offset: int, rows_bytes: int) -> None:
-        views = self._views(len(entries), rows_offset, rows_bytes)
-        self.drafter.step(tuple.__new__(Batch, (step_id, want_margins, entries, *views)))
+    def step(
+        self, step_id: int, want_margins: bool, entries: list[Entry], rows_offset: int, rows_bytes: int, projected: bool
+    ) -> None:
+        views = self._views(len(entries), rows_offset, rows_bytes, projected)
+        self.drafter.step(
+            tuple.__new__(ProjectedBatch if projected else Batch, (step_id, want_margins, entries, *views))
+        )
 
     def stats_json(self) -> str:
         return json.dumps(dict(self.drafter.stats()), default=_plain, allow_nan=False)

@@ -26,13 +26,15 @@ def _is_tensor(rows: object) -> bool:
     return torch is not None and isinstance(rows, torch.Tensor)
 
 
-def check_rows(rows: Any, row_bytes: int) -> None:
+def checked_row_bytes(rows: Any, *allowed: int) -> int:
     if not isinstance(rows, np.ndarray) and not _is_tensor(rows):
         raise UsageError(f"the rows are a {type(rows).__name__}; give a NumPy array or a PyTorch tensor")
     if str(rows.dtype).removeprefix("torch.") not in ROW_DTYPES:
         raise UsageError(f"the rows are {rows.dtype}; give bfloat16, or its bits as uint16, int16 or uint8")
-    if rows.ndim < 2 or math.prod(rows.shape[1:]) * rows.itemsize != row_bytes:
-        raise UsageError(f"the rows have the shape {tuple(rows.shape)}; give [n, ...] with {row_bytes} bytes to a row")
+    row_bytes: int = math.prod(rows.shape[1:]) * rows.itemsize
+    if rows.ndim < 2 or row_bytes not in allowed:
+        raise UsageError(f"the rows have the shape {tuple(rows.shape)}; give [n, ...] with {allowed[0]} bytes to a row")
+    return row_bytes
 
 
 def bytes_of(rows: Any, row_bytes: int) -> NDArray[np.uint8]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dsparkd import _core, _rows
 from dsparkd._core import UsageError
+from dsparkd.projection import Projection
 from dsparkd.spec import SUPPORT_SIZE, Spec, fields_json, with_fields
 
 if TYPE_CHECKING:
@@ -133,6 +135,8 @@ class Client:
             self.spec = with_fields(spec, fields)
         self.sampled = sampled
         self._wants_margins = bool(want_margins)
+        self._prefers_projection = False
+        self._projection: Projection | None = None
         self._staging = _rows.Staging()
         self._client = _core.Client(
             endpoint=_joined(endpoint),
@@ -151,7 +155,10 @@ class Client:
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """That of the session. If the worker was asked for it, it is there once the client is ready."""
+        """That of the session. If the worker was asked for it, it is there once the client is ready.
+
+        `status` and `wait_ready` bring its identities up to date, where the client follows new weights.
+        """
         spec_json = self._client.spec_json()
         if spec_json is None:
             raise UsageError(f"the client has no spec ({self.status().detail}); wait until it is ready")
@@ -167,12 +174,12 @@ class Client:
         self._client.close()
 
     def status(self) -> ClientStatus:
-        return ClientStatus(*self._client.wait_ready(0))
+        return self._wait_for_status(0)
 
     def wait_ready(self, timeout_s: float = 10) -> None:
         """Raises `ConnectionError`, with the reason, if the worker refuses for good or the time runs out."""
         for slice_ms in _wait_slices_ms(timeout_s):
-            status = ClientStatus(*self._client.wait_ready(slice_ms))
+            status = self._wait_for_status(slice_ms)
             if status.connected:
                 return
             if status.disabled:
@@ -186,6 +193,27 @@ class Client:
     def set_deadlines(self, deadline_ms: float, bulk_deadline_ms: float) -> None:
         self._client.set_deadlines(deadline_ms, bulk_deadline_ms)
 
+    def prefer_projected_rows(self, timeout_s: float = 10) -> None:
+        """From now on rows are projected before they are sent, for any worker that offers that. Between rounds only.
+
+        Windows that are held are dropped, and refill. It waits for the projection, but no longer than the timeout.
+        """
+        self._prefers_projection = True
+        if self._client.prefer_projected_rows():
+            with contextlib.suppress(ConnectionError):
+                self.wait_ready(timeout_s)
+        self.projection()
+
+    def projection(self) -> Projection | None:
+        """What whole rows go through now, if anything. `append` sees to that, but also takes rows that it has made.
+
+        When the worker's weights change, this call or an `append` of whole rows finds a new one, and drops every
+        window.
+        """
+        if self._prefers_projection and (fields := self._client.new_projection()) is not None:
+            self._projection = Projection(*fields) if fields else None
+        return self._projection
+
     def admit(self, slot: int) -> None:
         """Gives a free slot to a new request, which starts in prefill."""
         self._client.admit(slot)
@@ -196,12 +224,12 @@ class Client:
         `rows` is a NumPy array or a PyTorch tensor with one row per index of its first dimension, in bfloat16 or as its
         bits.
         """
-        geometry = self.spec.geometry
-        _rows.check_rows(rows, geometry.row_bytes)
+        projection, row_bytes = self._check_rows(rows)
         if first_pos < 0:
             raise UsageError(f"first_pos is {first_pos}; positions start at 0")
-        skipped = max(0, len(rows) - geometry.window)
-        self._client.append(slot, first_pos + skipped, _rows.bytes_of(rows[skipped:], geometry.row_bytes))
+        skipped = max(0, len(rows) - self.spec.geometry.window)
+        rows = projection(rows[skipped:]) if projection else rows[skipped:]
+        self._client.append(slot, first_pos + skipped, _rows.bytes_of(rows, row_bytes))
 
     def append_batch(
         self,
@@ -215,8 +243,8 @@ class Client:
 
         By default their rows follow each other. A tensor on a device comes over in one copy, through pinned memory.
         """
-        row_bytes = self.spec.geometry.row_bytes
-        _rows.check_rows(rows, row_bytes)
+        projection, row_bytes = self._check_rows(rows)
+        rows = projection(rows) if projection else rows
         table = _table(
             slots=slots, first_pos=first_pos, first_rows=0 if first_rows is None else first_rows, row_counts=row_counts
         )
@@ -281,6 +309,20 @@ class Client:
         """None if the worker does not answer by the bulk deadline. Between rounds only."""
         text = self._client.worker_stats()
         return None if text is None else dict(json.loads(text))
+
+    def _wait_for_status(self, timeout_ms: float) -> ClientStatus:
+        status = ClientStatus(*self._client.wait_ready(timeout_ms))
+        if status.connected and (spec_json := self._client.spec_json()):
+            self.spec = Spec.from_json(json.loads(spec_json))
+        return status
+
+    def _check_rows(self, rows: Any) -> tuple[Projection | None, int]:
+        """Gives what the rows must still go through, and the bytes that each has after that."""
+        whole, projected = self.spec.geometry.row_bytes, self.spec.geometry.projected_row_bytes
+        if _rows.checked_row_bytes(rows, whole, projected if self._projection else whole) != whole:
+            return None, projected
+        projection = self.projection()
+        return projection, projected if projection else whole
 
 
 def _joined(endpoints: str | Sequence[str]) -> str:

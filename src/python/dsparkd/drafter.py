@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsparkd._core import Entry
+from dsparkd.projection import Projection
 from dsparkd.spec import Spec
 
 
@@ -29,9 +30,20 @@ class Batch(NamedTuple):
     q: NDArray[np.float32]
     failed: NDArray[np.uint8]
 
+    @property
+    def projected(self) -> bool:
+        """Whether the rows have been through the drafter's `row_projection`."""
+        return isinstance(self, ProjectedBatch)
+
     def rows_of(self, entry: Entry) -> NDArray[np.uint8]:
         """The entry's new rows, for the positions from `entry.first_pos` up to its anchor."""
         return self.rows[entry.first_row : entry.first_row + entry.row_count]
+
+
+class ProjectedBatch(Batch):
+    """A type of its own and no further field, since programs may unpack a batch."""
+
+    __slots__ = ()
 
 
 class Drafter(ABC):
@@ -42,6 +54,10 @@ class Drafter(ABC):
     accepts_smaller_window: bool = False
     # Whether it seeds its draws with each entry's `step_id`. If not, sampled steps of different engines are not merged.
     reads_step_ids: bool = False
+
+    def row_projection(self) -> Projection | None:
+        """Asked once, before `prepare`. Giving one offers sessions whose rows have been through it."""
+        return None
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:  # noqa: B027
         """Called once before listening: the time to register the memory that rows arrive in, and to warm up."""

@@ -44,6 +44,10 @@ class Geometry:
         """A row is one bf16 vector per tap."""
         return 2 * self.hidden * len(self.taps)
 
+    @property
+    def projected_row_bytes(self) -> int:
+        return 2 * self.hidden
+
 
 @dataclass(frozen=True)
 class Spec:

@@ -82,7 +82,8 @@ def test_a_wrong_endpoint_option_is_named(worker, scheme, option, cause):
 )
 def test_the_tools(worker, command, prefix):
     tool, *flags = command.split()
-    done = run_tool(tool, f"{prefix}{HOST}:{worker.port}", *flags, "--json")
+    # Naming the address to send from keeps a bare endpoint off shared memory.
+    done = run_tool(tool, f"{prefix}{HOST}:{worker.port}?bind={HOST}", *flags, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout)["endpoint"] == f"{prefix or 'rdma://'}{HOST}:{worker.port}"
 

@@ -132,7 +132,7 @@ def test_a_low_memlock_limit_is_explained():
 def test_a_bare_endpoint_takes_the_best_scheme_afresh():
     with start_worker("--rdma", "off") as worker:
         assert schemes_of(worker) == ["tcp", "o1tcp"]
-        engine = Engine(f"{HOST}:{worker.port}")
+        engine = Engine(f"{HOST}:{worker.port}?bind={HOST}")
         assert re.fullmatch(r"o1tcp://\S+ \(rdma://\S+ rejected.*; o1rdma://.*RDMA is off.*", engine.wait_for_link())
     with engine:
         connection_manager = Path("/dev/infiniband/rdma_cm")

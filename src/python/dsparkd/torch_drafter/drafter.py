@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from dsparkd import Batch, Drafter, Spec, sample
+from dsparkd import Batch, Drafter, Projection, Spec, sample
 from dsparkd.torch_drafter.cache import PAGE_POSITIONS
 from dsparkd.torch_drafter.model import Model
 from dsparkd.torch_drafter.pipeline import NewRows, Pipeline, Request
@@ -36,6 +37,11 @@ class TorchDrafter(Drafter):
         self._warm_step_ms = 0.0
         self._non_finite_entries = 0
         self._cache_full_entries = 0
+
+    def row_projection(self) -> Projection:
+        matrix = self._model.fc.weight.detach().to("cpu", torch.bfloat16).view(torch.int16).numpy().view(np.uint16)
+        norm = self._model.hidden_norm.weight.detach().to("cpu", torch.float32).numpy()
+        return Projection(matrix, norm, self._model.config.rms_norm_eps)
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:
         self._runner.register(arena)

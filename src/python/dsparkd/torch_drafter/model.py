@@ -164,7 +164,10 @@ class Model(nn.Module):
 
     def context(self, rows: Tensor, positions: Tensor) -> list[KeysValues]:
         """Each layer's keys and values for the target's rows. No row looks at another, so requests can be mixed."""
-        hidden = self.hidden_norm(self.fc(rows))
+        return self.projected_context(self.hidden_norm(self.fc(rows)), positions)
+
+    def projected_context(self, hidden: Tensor, positions: Tensor) -> list[KeysValues]:
+        """The same for rows that have been through `fc` and `hidden_norm`."""
         rotate = Rotation(self.config, positions)
         return [layer.self_attn.keys_values(hidden, rotate) for layer in self.layers if isinstance(layer, Layer)]
 

@@ -71,7 +71,7 @@ class Pipeline:
         config, slots, drafts = model.config, geometry.max_slots, geometry.num_spec
         zeros = partial(torch.zeros, device=runner.device)
 
-        self._rows = zeros((geometry.max_rows, geometry.row_bytes), dtype=torch.uint8)
+        self._rows = zeros(geometry.max_rows * geometry.row_bytes, dtype=torch.uint8)
         self._row_places = zeros((geometry.max_rows, 2), dtype=torch.int64)
         self._row_is_finite = zeros(geometry.max_rows, dtype=torch.bool)
 
@@ -88,7 +88,11 @@ class Pipeline:
 
         self.cache = PagedCache(config, geometry, self._dtype, runner)
 
-        self._store = SizedStages(runner, geometry.max_rows, self._store_stage)
+        # By the bytes in a row. With one tap the two are equal, and rows are always whole.
+        self._stores = {
+            row_bytes: SizedStages(runner, geometry.max_rows, partial(self._store_stage, row_bytes))
+            for row_bytes in dict.fromkeys([geometry.row_bytes, geometry.projected_row_bytes])
+        }
         self._context_sizes = doubling_sizes(self.cache.max_pages_per_slot)
         self._blocks = {
             pages: SizedStages(runner, self._group_limit(pages), partial(self._block_stage, pages))
@@ -113,8 +117,8 @@ class Pipeline:
             claimed[:, 1] = positions
         _upload(self._row_places, places)
         # As bytes, because rows on the wire need not be aligned.
-        _upload(self._rows[: len(rows)], rows)
-        self._store.run(len(rows))
+        _upload(self._rows[: rows.size], rows.reshape(-1))
+        self._stores[rows.shape[1]].run(len(rows))
 
     def finite_rows(self) -> NDArray[np.bool_]:
         """Which rows of the last `store` were usable."""
@@ -164,12 +168,13 @@ class Pipeline:
     def _group_limit(self, pages: int) -> int:
         return max(1, min(self._geometry.max_slots, MAX_GROUP_PAGES // pages))
 
-    def _store_stage(self, size: int) -> None:
+    def _store_stage(self, row_bytes: int, size: int) -> None:
         pages, positions = self._row_places[:size].unbind(dim=1)
-        rows = self._rows[:size].view(torch.bfloat16).to(self._dtype)
+        rows = self._rows[: size * row_bytes].view(size, row_bytes).view(torch.bfloat16).to(self._dtype)
+        context = self._model.context if row_bytes == self._geometry.row_bytes else self._model.projected_context
         cells = positions % PAGE_POSITIONS
         finite = self._row_is_finite[:size].fill_(True)
-        for cached, layer in zip(self.cache.layers, self._model.context(rows, positions), strict=True):
+        for cached, layer in zip(self.cache.layers, context(rows, positions), strict=True):
             for pool, fresh in zip(cached, layer, strict=True):
                 finite &= fresh.isfinite().flatten(1).all(dim=1)
                 # A masked NaN still poisons attention (0 * NaN), so none may ever enter the cache.

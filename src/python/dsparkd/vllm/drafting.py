@@ -13,7 +13,7 @@ from collections.abc import Container, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dsparkd import OUTCOMES, BatchDrafts, Client
+from dsparkd import OUTCOMES, BatchDrafts, Client, Projection
 from dsparkd.spec import SUPPORT_SIZE
 from dsparkd.vllm.figures import Figures
 from dsparkd.vllm.row_cache import RowCache
@@ -31,6 +31,7 @@ class Drafting:
         self.figures = Figures()
         self.row_cache: RowCache | None = None
         self._geometry = client.spec.geometry
+        self._projection = client.projection()
         self._num_drafts = num_drafts
         self._vocab_size = vocab_size
         self._free_slots = list(reversed(range(self._geometry.max_slots)))
@@ -38,6 +39,18 @@ class Drafting:
         self._slots = np.full(max_requests, NO_SLOT, np.int64)
         self._first_needed = np.zeros(max_requests, np.int64)
         self._real_drafts = np.zeros(max_requests, np.int64)
+
+    @property
+    def row_bytes(self) -> int:
+        return self._geometry.projected_row_bytes if self._projection else self._geometry.row_bytes
+
+    def follow_projection(self) -> Projection | None:
+        """What this step's rows must go through. Rows that went through another are of no use to the worker."""
+        if (projection := self.client.projection()) is not self._projection:
+            self._projection = projection
+            if self.row_cache is not None:
+                self.row_cache.clear(self.row_bytes)
+        return projection
 
     def add_request(self, request: int, prefill_tokens: int, cached_tokens: int, blocks: Sequence[int]) -> None:
         """For a new request, or one that comes back after preemption. It gets a slot with its first rows."""

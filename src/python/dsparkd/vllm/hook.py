@@ -121,9 +121,13 @@ class DsparkdSpeculator(BaseSpeculator):
             client = self._options.connect(with_fields(spec, limits), sampled=self._logits is not None)
         except ConfigError as error:
             raise ValueError(f"dsparkd: {error}") from None
-        geometry = client.spec.geometry
+        geometry, kind = client.spec.geometry, "projected" if client.projection() else "whole"
         log.info(
-            "dsparkd: %d slots with a window of %d at %s", geometry.max_slots, geometry.window, client.status().detail
+            "dsparkd: %d slots with a window of %d at %s, with %s rows",
+            geometry.max_slots,
+            geometry.window,
+            client.status().detail,
+            kind,
         )
         return Drafting(client, requests.max_num_reqs, self._num_drafts, requests.vocab_size)
 
@@ -177,7 +181,8 @@ class DsparkdSpeculator(BaseSpeculator):
             numbers = [batch.positions[tokens], kv_slots[tokens], batch.query_start_loc[: batch.num_reqs + 1]]
             numbers += [num_rejected[requests], num_sampled[requests], last_sampled.view(-1)[indices]]
             numbers += [seeds[indices], temperatures > 0]
-            step = transfer.to_host(self._staging, [aux_hidden_states[i][tokens] for i in self._tap_order], numbers)
+            taps = [aux_hidden_states[i][tokens] for i in self._tap_order]
+            step = transfer.to_host(self._staging, taps, numbers, self.drafting.follow_projection())
             if warming_up:
                 proposal = self.drafting.fillers(step)
             else:
@@ -218,7 +223,7 @@ class DsparkdSpeculator(BaseSpeculator):
         if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size:
             log.warning("dsparkd: a KV connector loads blocks without their rows, so prefix hits get short windows")
             return None
-        row_bytes, block_size = drafting.client.spec.geometry.row_bytes, config.cache_config.block_size
+        row_bytes, block_size = drafting.row_bytes, config.cache_config.block_size
         capacity_bytes = int(self._options.row_cache_mib * 2**20)
         needed = (
             config.cache_config.enable_prefix_caching or drafting.client.spec.geometry.max_slots < requests.max_num_reqs

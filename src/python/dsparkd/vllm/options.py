@@ -11,7 +11,7 @@ from dsparkd import Client, ConfigError, Spec, fetch_spec
 from dsparkd.spec import with_fields
 
 TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file")
-FLAG_OPTIONS = ("allow_untested_vllm", "pool")
+FLAG_OPTIONS = ("allow_untested_vllm", "pool", "projected_rows")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class Options:
     identity: str | None = None
     key_file: str | None = None
     pool: bool = False
+    projected_rows: bool = True
     start_timeout_s: float = 60
     row_cache_mib: float = 4096
     allow_untested_vllm: bool = False
@@ -78,6 +79,8 @@ class Options:
         except ConnectionError as error:
             client.close()
             raise ConfigError(f"the worker gave no session: {error}") from None
+        if self.projected_rows:
+            client.prefer_projected_rows(self.start_timeout_s)
         return client
 
     def _fields(self) -> dict[str, Any]:

@@ -23,18 +23,22 @@ class RowCache:
     def __init__(
         self, capacity_bytes: int, row_bytes: int, block_size: int, max_requests: int, max_positions: int
     ) -> None:
-        pages = capacity_bytes // (block_size * row_bytes)
-        self._block_size = block_size
-        # The system commits these two only as they are written.
-        self._rows = np.empty((pages * block_size, row_bytes), np.uint8)
+        self._capacity_bytes, self._block_size = capacity_bytes, block_size
+        # The system commits this, and the rows, only as they are written.
         self._tables = np.zeros((max_requests, max_positions // block_size + 1), np.int32)
-        self._positions = np.full((pages, block_size), NONE, np.int64)
+        # For each request, how many entries of its table vLLM gave with it.
+        self._given_blocks = np.zeros(max_requests, np.int64)
+        self.clear(row_bytes)
+
+    def clear(self, row_bytes: int) -> None:
+        """Drops every row. Those to come may have another size."""
+        pages = max(1, self._capacity_bytes // (self._block_size * row_bytes))
+        self._rows = np.empty((pages * self._block_size, row_bytes), np.uint8)
+        self._positions = np.full((pages, self._block_size), NONE, np.int64)
         self._block_of_page = np.full(pages, NONE, np.int64)
         self._page_of_block = np.full(1, NONE, np.int64)
         self._used_at = np.zeros(pages, np.int64)
         self._clock = 0
-        # For each request, how many entries of its table vLLM gave with it.
-        self._given_blocks = np.zeros(max_requests, np.int64)
 
     def add_request(self, request: int, blocks: Sequence[int], cached_tokens: int) -> None:
         blocks = blocks[: self._tables.shape[1]]

@@ -8,14 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsparkd import Projection
 from dsparkd._rows import Staging
 from dsparkd.spec import SUPPORT_SIZE
 from dsparkd.vllm.step import Proposal, Step
 
 
-def to_host(staging: Staging, taps: Sequence[Tensor], numbers: Sequence[Tensor]) -> Step:
+def to_host(
+    staging: Staging, taps: Sequence[Tensor], numbers: Sequence[Tensor], projection: Projection | None = None
+) -> Step:
     """`numbers` are the fields of a `Step` after its rows. This is the step's one wait for the device."""
-    rows = torch.cat(list(taps), dim=1).to(torch.bfloat16).view(torch.uint8)
+    rows = torch.cat(list(taps), dim=1).to(torch.bfloat16)
+    rows = (projection(rows) if projection else rows).view(torch.uint8)
     # The numbers go first, so that they are aligned.
     head = torch.cat([tensor.to(torch.int64) for tensor in numbers]).view(torch.uint8)
     host = staging.to_host(torch.cat([head, rows.view(-1)]))

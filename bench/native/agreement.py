@@ -1,6 +1,6 @@
-"""What `--weights int8` costs on a real model: how often its drafts are bf16's, and the accepted length of both.
+"""What `--weights int4` or `int8` costs on a real model: how often its drafts are bf16's, and the accepted lengths.
 
-    PYTHONPATH=build/python .venv/bin/python bench/native/int8_agreement.py TARGET DRAFTER_FOLDER
+    PYTHONPATH=build/python .venv/bin/python bench/native/agreement.py TARGET DRAFTER_FOLDER
 
 Answers the held-out prompts of the examples greedily: with each format, and with no drafter. Fails if a text differs.
 """
@@ -66,13 +66,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target", help="a folder or a Hugging Face id")
     parser.add_argument("drafter", type=Path)
+    parser.add_argument("--weights", choices=["int4", "int8"], default="int4")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     arguments = parser.parse_args()
     tokenizer: Any = AutoTokenizer.from_pretrained(arguments.target)
     target = AutoModelForCausalLM.from_pretrained(arguments.target, dtype=torch.float32)
 
-    with client(arguments.drafter, "bf16") as bf16, client(arguments.drafter, "int8") as int8:
-        pairs: dict[str, Any] = {"bf16": Shadowed(bf16, int8), "int8": Shadowed(int8, bf16)}
+    with client(arguments.drafter, "bf16") as bf16, client(arguments.drafter, arguments.weights) as rounded:
+        pairs: dict[str, Any] = {"bf16": Shadowed(bf16, rounded), arguments.weights: Shadowed(rounded, bf16)}
         round_tokens: dict[str, list[int]] = {name: [] for name in pairs}
         for prompt in HELD_OUT:
             chat = [{"role": "user", "content": prompt}]
@@ -87,9 +88,10 @@ def main() -> None:
     print(f"All {len(HELD_OUT)} answers are the target's own, with either format.")
     for name, counts in round_tokens.items():
         print(f"{name}: accepted length {fmean(counts):.3f} over {len(counts)} rounds")
+    print(f"The ratio is {fmean(round_tokens[arguments.weights]) / fmean(round_tokens['bf16']):.3f}")
     blocks = pairs["bf16"].blocks
     same = torch.tensor([block for block, _ in blocks]) == torch.tensor([block for _, block in blocks])
-    print(f"In {len(blocks)} rounds on the same text, int8 gave bf16's")
+    print(f"In {len(blocks)} rounds on the same text, {arguments.weights} gave bf16's")
     for what, hits in {"first draft": same[:, 0], "draft at any position": same, "whole block": same.all(1)}.items():
         print(f"  {what:22} {hits.float().mean():.1%}")
 
