@@ -1,6 +1,21 @@
 #include "transport/shm/pipe.hpp"
 
 namespace dspark::transport::shm {
+namespace {
+
+/// For a chunk, the C library uses a string instruction, which is slower on lines that another core holds.
+void copy_by_lines(Bytes from, MutableBytes to) {
+  constexpr std::size_t kLineBytes = 64, kAheadBytes = 2048;
+  std::size_t done = std::min(from.size(), -reinterpret_cast<std::uintptr_t>(to.data()) % kLineBytes);
+  copy_bytes(from.first(done), to);
+  for (; done + kLineBytes <= from.size(); done += kLineBytes) {
+    __builtin_prefetch(&from[std::min(done + kAheadBytes, from.size() - 1)]);
+    std::memcpy(&to[done], &from[done], kLineBytes);
+  }
+  copy_bytes(from.subspan(done), to.subspan(done));
+}
+
+}  // namespace
 
 MutableBytes Pipe::chunk(std::size_t wanted) const {
   constexpr std::size_t kChunkBytes = 32 << 10;
@@ -13,7 +28,7 @@ std::optional<std::size_t> Pipe::write_some(Bytes bytes) {
   const std::uint64_t unread_bytes = position_ - their_position_;
   if (unread_bytes > ring_.size()) return {};
   const MutableBytes to = chunk(std::min(bytes.size(), ring_.size() - unread_bytes));
-  copy_bytes(bytes.first(to.size()), to);
+  copy_by_lines(bytes.first(to.size()), to);
   position_ += to.size();
   return to.size();
 }
@@ -23,7 +38,7 @@ std::optional<std::size_t> Pipe::read_some(MutableBytes into) {
   const std::uint64_t unread_bytes = their_position_ - position_;
   if (unread_bytes > ring_.size()) return {};
   const Bytes from = chunk(std::min(into.size(), unread_bytes));
-  copy_bytes(from, into);
+  copy_by_lines(from, into);
   position_ += from.size();
   return from.size();
 }
