@@ -135,7 +135,7 @@ class Serve final : public Command {
     flags.number("--traffic-class", network.traffic_class, "Of RDMA packets");
     flags.choice("--tcp-io", network.tcp_io,
                  {{"auto", TcpIo::automatic}, {"uring", TcpIo::uring}, {"sockets", TcpIo::sockets}},
-                 "auto takes sockets, which measure faster");
+                 "auto takes io_uring from 11 connections on, where it is faster");
     flags.number("--max-connections", network.max_connections,
                  "Admitted at once, 2 to 128; the default grows with --max-engines");
     flags.duration<milliseconds>("--spin-ms", network.spin, "How long to poll after a request before sleeping");

@@ -77,7 +77,8 @@ Finding examine_io_uring() {
     const transport::Uring ring(2);
     return {"io_uring", Verdict::ok, "available", ""};
   } catch (const std::runtime_error& error) {
-    return {"io_uring", Verdict::warn, error.what(), "nothing, since TCP runs on plain sockets by default"};
+    return {"io_uring", Verdict::warn, error.what(),
+            "allow it for a worker of eight engines or more; TCP works without"};
   }
 }
 

@@ -1,16 +1,19 @@
 """TCP as it may come: with no io_uring, cut anywhere, and read slowly or never."""
 
 import errno
+import os
 import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import process, wire
 from support.streams import SCHEMES, TCP_IOS, Engine, dial, framed, opening, read_message
-from support.worker import BUILD, Worker
+from support.worker import BUILD, SMALL, Worker
 
 
 @pytest.fixture(scope="module", params=TCP_IOS)
@@ -25,10 +28,19 @@ def echo(number):
     return framed("o1tcp", payload, ofl_op=0), payload
 
 
+@pytest.mark.parametrize(("engines", "has_ring"), [(7, False), (8, True)])
+def test_auto_takes_io_uring_for_many_engines(engines, has_ring):
+    with Worker("--tcp-io", "uring"):
+        pass  # Or skips the test.
+    with Worker("--max-engines", engines, geometry=replace(SMALL, max_slots=8)) as worker:
+        files = [os.readlink(path) for path in Path(f"/proc/{worker.process.pid}/fd").iterdir()]
+    assert ("anon_inode:[io_uring]" in files) == has_ring
+
+
 @pytest.mark.parametrize("error", [errno.EPERM, errno.ENOSYS])
 def test_without_io_uring_sockets_serve_unless_it_was_demanded(error):
     prefix = [BUILD / "without_io_uring", str(error)]
-    with Worker(prefix=prefix) as worker, Engine.on(worker) as engine:
+    with Worker("--max-connections", 11, prefix=prefix) as worker, Engine.on(worker) as engine:
         engine.decode(20)
     with pytest.raises(AssertionError, match=r"did not start.*io_uring_setup.*use sockets.*--tcp-io"):
         Worker("--tcp-io", "uring", prefix=prefix)

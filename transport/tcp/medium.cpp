@@ -16,11 +16,15 @@ constexpr std::array<SchemeInfo, 2> kTcpSchemes = {{
 }};
 
 std::unique_ptr<Uring> make_ring(const NetworkOptions& options) {
-  // `automatic` takes sockets, which measure faster than io_uring in a small round and as fast in a large one.
-  if (options.tcp_io != TcpIo::uring) return nullptr;
+  // io_uring costs a microsecond or two a round, but a polling pass over sockets costs a system call for each. It wins
+  // from eight engines on, which is this many connections by default.
+  constexpr std::uint32_t kConnectionsForUring = 11;
+  const bool is_automatic = options.tcp_io == TcpIo::automatic;
+  if (is_automatic ? options.max_connections < kConnectionsForUring : options.tcp_io == TcpIo::sockets) return nullptr;
   try {
     return std::make_unique<Uring>(2 * options.max_connections);
   } catch (const std::runtime_error& error) {
+    if (is_automatic) return nullptr;
     throw SettingError({"tcp_io"}, fmt::format("{}; use sockets here", error.what()));
   }
 }
