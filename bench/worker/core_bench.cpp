@@ -83,19 +83,25 @@ void slots_and_windows(benchmark::internal::Benchmark* shapes) {
   shapes->ArgNames({"slots", "window"})->Args({4, 128})->Args({32, 128})->Args({4, 1280});
 }
 
-/// Every slot takes five rows a round, so the items are rows.
+/// Every slot takes five rows a round, and the items are rows. The first window is not timed, since a large ring takes
+/// its page faults then.
+template <typename RoundAt>
+void run_rounds(benchmark::State& state, const Geometry& geometry, RoundAt round_at) {
+  std::int64_t position = 0;
+  for (; position < geometry.window; position += kRowsPerRequest) round_at(position);
+  for ([[maybe_unused]] auto iteration : state) round_at(std::exchange(position, position + kRowsPerRequest));
+  state.SetItemsProcessed(state.iterations() * kRowsPerRequest * geometry.max_slots);
+}
+
 void ring_helper(benchmark::State& state) {
   const Geometry geometry = spec_of(state).geometry;
   RowRing ring(geometry);
   const std::vector<std::byte> rows(kRowsPerRequest * geometry.row_bytes(), std::byte{1});
-  std::int64_t position = 0;
-  for ([[maybe_unused]] auto iteration : state) {
+  run_rounds(state, geometry, [&](std::int64_t position) {
     for (std::uint32_t slot = 0; slot < geometry.max_slots; ++slot) {
       ring.store({.first_pos = position, .slot = slot, .row_count = kRowsPerRequest}, rows);
     }
-    position += kRowsPerRequest;
-  }
-  state.SetItemsProcessed(position * geometry.max_slots);
+  });
 }
 BENCHMARK(ring_helper)->Apply(slots_and_windows);
 
@@ -114,27 +120,24 @@ void client_round(benchmark::State& state, bool writes) {
     slots.admit(slot);
     asks.push_back({.slot = slot, .anchor_token = 1});
   }
-  std::int64_t position = 0;
-  for ([[maybe_unused]] auto iteration : state) {
+  run_rounds(state, spec.geometry, [&](std::int64_t position) {
     for (std::uint32_t slot = 0; slot < slot_count; ++slot) {
       const MutableBytes place = slots.append(slot, position, kRowsPerRequest);
       if (writes) copy_bytes(rows, place);
       reply.entries[slot] = {.window_rows = static_cast<std::uint16_t>(slots[slot].held.size()),
                              .generation = slots[slot].generation};
     }
-    position += kRowsPerRequest;
     slots.check(asks, Mode::greedy);
     pending.open(asks);
     const transport::Call call =
-        pending.make_step(kSession, static_cast<std::uint64_t>(position),
+        pending.make_step(kSession, static_cast<std::uint64_t>(position) + 1,
                           {spec.geometry.max_rows, client::Pacer().budget(std::chrono::seconds{1})});
     reply.head = {load<protocol::StepHead>(call.prefix, sizeof(protocol::Header)).step_id,
                   static_cast<std::uint16_t>(slot_count), static_cast<std::uint16_t>(spec.geometry.num_spec)};
     if (!pending.settle(Bytes(reply_body).first(protocol::write_step_reply(reply, reply_body))).any_drafted) {
-      return state.SkipWithError("a round gave no drafts");
+      state.SkipWithError("a round gave no drafts");
     }
-  }
-  state.SetItemsProcessed(position * slot_count);
+  });
 }
 BENCHMARK_CAPTURE(client_round, bookkeeping, false)->Apply(slots_and_windows);
 BENCHMARK_CAPTURE(client_round, with_writing, true)->Apply(slots_and_windows);
