@@ -49,7 +49,8 @@ struct Faults {
   EntryFault entry;
   /// Handles a STEP, and then closes the connection in place of the reply.
   Times drop = Times::never;
-  /// May change the next reply to a STEP, header included. Both functions run on the data thread.
+  /// May change the next reply to a STEP, header included. Both functions run on the data thread, and
+  /// what they throw is logged.
   std::function<void(std::vector<std::byte>&)> edit_reply;
   std::function<void(const SeenEntry&)> on_entry;
 };

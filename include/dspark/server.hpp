@@ -27,7 +27,7 @@ struct ServerOptions {
   /// HOST:PORT for /metrics, /healthz and /readyz. Empty for none.
   std::string metrics;
   /// The watchdog calls this, once and on its own thread, if a call to the drafter outlasts `step_timeout`, the drafter
-  /// says that it is unhealthy, or 20 steps in a row fail as a whole. Without it there is no watchdog.
+  /// says that it is unhealthy, 20 steps or sessions in a row fail as a whole, or the caller's transport throws.
   std::function<void(const std::string& reason)> on_drafter_dead;
   std::chrono::milliseconds step_timeout{10'000};
   /// For a drafter that can restart: asked for /readyz, on the thread of the HTTP request.

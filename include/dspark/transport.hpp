@@ -34,7 +34,8 @@ struct Request {
 };
 
 /// `arena_bytes` and `open` are called while the server starts, `wake` from any thread, and the rest by the data
-/// thread, which answers or closes each request before it calls `receive` again.
+/// thread, which answers or closes each request before it calls `receive` again. An exception on that thread
+/// ends the serving, and is reported as a permanent failure.
 class DSPARK_EXPORT Transport {
  public:
   Transport() = default;

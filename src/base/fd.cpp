@@ -4,13 +4,21 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <array>
 #include <system_error>
+#include <tuple>
 
 namespace dspark {
 
 Fd checked_fd(int fd, const char* what) {
   if (fd < 0) throw std::system_error(errno, std::generic_category(), what);
   return Fd(fd);
+}
+
+PipeEnds make_pipe() {
+  std::array<int, 2> ends = {-1, -1};
+  std::ignore = ::pipe2(ends.data(), O_CLOEXEC);
+  return {checked_fd(ends[0], "pipe"), Fd(ends[1])};
 }
 
 void set_nonblocking(int fd) { ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK); }

@@ -34,6 +34,13 @@ class Fd {
 /// Takes a new descriptor, or throws std::system_error for `what` if the call that made it failed.
 Fd checked_fd(int fd, const char* what);
 
+struct PipeEnds {
+  Fd read;
+  Fd write;
+};
+/// Throws std::system_error.
+PipeEnds make_pipe();
+
 void set_nonblocking(int fd);
 
 /// Sleeps until one of `fds` is ready (true) or until the deadline.

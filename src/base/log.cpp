@@ -6,6 +6,7 @@
 #include <spdlog/sinks/base_sink.h>
 
 #include <climits>
+#include <mutex>
 
 #include "base/fd.hpp"
 #include "base/text.hpp"
@@ -22,26 +23,35 @@ constexpr std::array<std::string_view, 5> kLevelNames = {"debug", "info", "warn"
 constexpr std::array kSpdlogLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                       spdlog::level::err, spdlog::level::off};
 
+std::atomic<Level> current_level{Level::info};
+
 /// Unlike spdlog's own sinks it gives up on a full pipe, which would otherwise hang the process at exit.
 class StderrSink final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
+  void write(std::string_view text) {
+    const std::lock_guard lock(writing_);
+    while (!text.empty()) {
+      pollfd out{STDERR_FILENO, POLLOUT, 0};
+      stuck_ = !poll_until({&out, 1}, Clock::now() + (stuck_ ? 0ms : 200ms));
+      if (stuck_) return;
+      const ssize_t written = ::write(STDERR_FILENO, text.data(), std::min<std::size_t>(text.size(), PIPE_BUF));
+      if (written <= 0) return;
+      text.remove_prefix(static_cast<std::size_t>(written));
+    }
+  }
+
   Event flushed;
 
  private:
   void sink_it_(const spdlog::details::log_msg& message) override {
     spdlog::memory_buf_t line;
     formatter_->format(message, line);
-    for (std::string_view rest{line.data(), line.size()}; !rest.empty();) {
-      pollfd out{STDERR_FILENO, POLLOUT, 0};
-      stuck_ = !poll_until({&out, 1}, Clock::now() + (stuck_ ? 0ms : 200ms));
-      if (stuck_) return;
-      const ssize_t written = ::write(STDERR_FILENO, rest.data(), std::min<std::size_t>(rest.size(), PIPE_BUF));
-      if (written <= 0) return;
-      rest.remove_prefix(static_cast<std::size_t>(written));
-    }
+    write({line.data(), line.size()});
   }
   void flush_() override { flushed.signal(); }
 
+  /// Or another thread could take the room that `poll` has found.
+  std::mutex writing_;
   bool stuck_ = false;
 };
 
@@ -51,6 +61,7 @@ struct Output {
     pool = std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
     logger = std::make_shared<spdlog::async_logger>("", sink, pool, spdlog::async_overflow_policy::overrun_oldest);
     logger->set_pattern("%Y-%m-%dT%H:%M:%S.%eZ %l: %v", spdlog::pattern_time_type::utc);
+    logger->set_level(spdlog::level::debug);
   }
 
   std::shared_ptr<StderrSink> sink = std::make_shared<StderrSink>();
@@ -66,17 +77,16 @@ Output& output() {
 
 }  // namespace
 
-void set_level(std::string_view name) {
-  const auto* found = std::find(kLevelNames.begin(), kLevelNames.end(), name);
-  if (found == kLevelNames.end()) {
-    throw ConfigError(fmt::format("'{}' is not a log level; use debug, info, warn, error or off", printable(name)));
-  }
-  output().logger->set_level(kSpdlogLevels.at(static_cast<std::size_t>(found - kLevelNames.begin())));
-}
+std::string_view level_name() { return kLevelNames.at(static_cast<std::size_t>(current_level.load())); }
+
+bool is_debug() { return current_level.load(std::memory_order_relaxed) == Level::debug; }
 
 void write(Level level, std::string_view line) {
+  if (level < current_level) return;
   output().logger->log(kSpdlogLevels.at(static_cast<std::size_t>(level)), spdlog::string_view_t{line});
 }
+
+void pass_on(std::string_view text) { output().sink->write(text); }
 
 void flush() {
   output().sink->flushed.clear();
@@ -103,3 +113,11 @@ void Limited::emit(std::string line) {
 }
 
 }  // namespace dspark::log
+
+void dspark::set_log_level(std::string_view level) {
+  const auto* found = std::ranges::find(log::kLevelNames, level);
+  if (found == log::kLevelNames.end()) {
+    throw ConfigError(fmt::format("'{}' is not a log level; use debug, info, warn, error or off", printable(level)));
+  }
+  log::current_level = static_cast<log::Level>(found - log::kLevelNames.begin());
+}

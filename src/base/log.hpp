@@ -7,15 +7,25 @@
 #include <cstdint>
 #include <string_view>
 
+#include "dspark/log.hpp"
+
 namespace dspark::log {
 
 enum class Level { debug, info, warn, error, off };
 
-/// Throws ConfigError for a name that is not a level.
-void set_level(std::string_view name);
+std::string_view level_name();
+/// Costs one plain load, so the hot path may ask.
+bool is_debug();
 void write(Level level, std::string_view line);
+/// For another program's output: past the queue, and as it is. Unlike `write` it may wait, for 200 ms at most.
+void pass_on(std::string_view text);
 /// Waits, for a second at most, until the queued lines are out.
 void flush();
+
+template <typename... Args>
+void debug(fmt::format_string<Args...> format, Args&&... args) {
+  write(Level::debug, fmt::format(format, std::forward<Args>(args)...));
+}
 
 template <typename... Args>
 void info(fmt::format_string<Args...> format, Args&&... args) {

@@ -19,7 +19,7 @@ class Subcommand {
   Subcommand(CLI::App& parent, const std::string& name, const std::string& summary, std::unique_ptr<Command> command)
       : command_(std::move(command)), app_(parent.add_subcommand(name, summary)) {
     command_->declare(flags_);
-    flags_.add({"--log-level", "debug|info|warn|error|off", "What goes to standard error [info]", log::set_level});
+    flags_.add({"--log-level", "debug|info|warn|error|off", "What goes to standard error [info]", set_log_level});
     for (const Flag& flag : flags_.all()) add(flag);
     app_->add_option("--config", config_path_, "Read flags from key = value lines; the command line wins")
         ->type_name("FILE");

@@ -28,7 +28,7 @@ void print_line(const nlohmann::ordered_json& line) {
   std::cout << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl;
 }
 
-/// Loading a model can take minutes, and there is nothing to finish yet. A child dies with the worker.
+/// Loading a model can take minutes, and there is nothing to finish yet. A child's group dies with the worker.
 void exit_at_once_on_signals() {
   for (const int stop : {SIGTERM, SIGINT}) std::ignore = std::signal(stop, [](int) { std::_Exit(kExitOk); });
   std::ignore = std::signal(SIGHUP, [](int) {});

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "transport/medium.hpp"
+#include "worker/stats.hpp"
 
 namespace dspark::ops {
 namespace {
@@ -15,6 +16,13 @@ std::string heading(std::string_view name, std::string_view type, std::string_vi
 template <typename Number>
 std::string single(std::string_view name, std::string_view type, std::string_view help, Number value) {
   return heading(name, type, help) + fmt::format("dsparkd_{} {}\n", name, value);
+}
+
+/// For text that is not our own.
+std::string label_value(std::string_view untrusted) {
+  std::string text = printable(untrusted, "\"");
+  std::ranges::replace(text, '\\', '/');
+  return text;
 }
 
 std::string step_times(const Histogram& worker_us) {
@@ -49,10 +57,7 @@ std::string each_engine(const worker::Figures& figures) {
   for (std::size_t place = 0; place < figures.engines.size(); ++place) {
     const worker::EngineFigures& engine = figures.engines[place];
     if (engine.slots.get() == 0) continue;
-    // The only text here that is not our own.
-    std::string name = printable(engine.name(), "\"");
-    std::ranges::replace(name, '\\', '/');
-    const std::string labels = fmt::format(R"({{place="{}",engine="{}"}})", place, name);
+    const std::string labels = fmt::format(R"({{place="{}",engine="{}"}})", place, label_value(engine.name()));
     slots += fmt::format("dsparkd_engine_slots{} {}\n", labels, engine.slots.get());
     up += fmt::format("dsparkd_engine_up{} {:d}\n", labels, engine.scheme.get() != 0);
     steps += fmt::format("dsparkd_engine_steps_total{} {}\n", labels, engine.steps.get());
@@ -62,15 +67,38 @@ std::string each_engine(const worker::Figures& figures) {
 }
 
 std::string accepted_length(const worker::Counters& counters) {
-  const auto rounds = static_cast<double>(counters.verified_rounds.get());
+  const auto rounds = static_cast<double>(counters.verified.rounds_with_at_least(1));
   return single("accepted_length", "gauge",
                 "Mean tokens per verified round since the start, the target's own included.",
-                rounds == 0 ? 0 : 1 + static_cast<double>(counters.accepted_drafts.get()) / rounds);
+                rounds == 0 ? 0 : 1 + static_cast<double>(counters.accepted.drafts()) / rounds);
+}
+
+std::string each_position(const worker::Counters& counters) {
+  std::string verified = heading("position_verified_total", "counter", "Drafts verified at a position, from 1.");
+  std::string accepted = heading("position_accepted_total", "counter", "Drafts accepted at a position, from 1.");
+  for_each_position(counters, [&](std::size_t position, std::uint64_t verified_count, std::uint64_t accepted_count) {
+    verified += fmt::format("dsparkd_position_verified_total{{position=\"{}\"}} {}\n", position, verified_count);
+    accepted += fmt::format("dsparkd_position_accepted_total{{position=\"{}\"}} {}\n", position, accepted_count);
+  });
+  return verified + accepted;
+}
+
+std::string drafters_own(std::string_view drafter_json) {
+  std::string text = heading("drafter_figure", "gauge", "A number that the drafter reports, up to 5 s old.");
+  const nlohmann::json figures = worker::drafter_figures(drafter_json);
+  for (const auto& [name, value] : figures.items()) {
+    if (!value.is_number() && !value.is_boolean()) continue;
+    text += fmt::format("dsparkd_drafter_figure{{name=\"{}\"}} {}\n", label_value(name),
+                        value.is_number() ? value.dump()
+                        : value == true   ? "1"
+                                          : "0");
+  }
+  return text;
 }
 
 }  // namespace
 
-std::string render_metrics(const worker::Figures& figures, bool ready) {
+std::string render_metrics(const worker::Figures& figures, bool ready, std::string_view drafter_json) {
   std::string failures = heading("failures_total", "counter", "Refused messages and failed entries.");
   std::string totals;
   for_each_counter(figures, [&](const std::string& name, std::uint64_t count, bool is_failure) {
@@ -82,7 +110,7 @@ std::string render_metrics(const worker::Figures& figures, bool ready) {
   });
   return failures + single("ready", "gauge", "1 if /readyz answers 200.", ready ? 1 : 0) +
          step_times(figures.worker_us) + engine_transport(figures) + each_engine(figures) +
-         accepted_length(figures.counters) + totals;
+         accepted_length(figures.counters) + each_position(figures.counters) + drafters_own(drafter_json) + totals;
 }
 
 }  // namespace dspark::ops

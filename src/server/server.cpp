@@ -37,12 +37,18 @@ struct Server::Parts {
   Parts(const ServerOptions& given, Drafter& drafter, Transport* transport)
       : options(completed(given)),
         figures(options.max_engines),
-        health(drafter, {options.step_timeout, options.on_drafter_dead, options.drafter_ready}) {
+        health(drafter,
+               {options.step_timeout, options.on_drafter_dead, options.drafter_ready, &figures.drafter_restarts}) {
     if (transport == nullptr) transport = &network.emplace(options.network, server::dspark_service(figures));
     worker.emplace(drafter, *transport, figures, health, options.name, options.cpu, std::move(options.faults));
     if (!options.metrics.empty())
       http.emplace(options.metrics, transport::AllowList(options.metrics_allow),
                    [this](std::string_view path) { return page(path); });
+    // A scrape never wakes the data thread. A status file has the figures refreshed anyway.
+    if (http && options.status_file.empty()) {
+      refresher.emplace("dspark-figures", std::chrono::seconds{5},
+                        [this] { worker->dispatcher().refresh_drafter_stats(); });
+    }
     // Last, so that a worker that fails to start leaves the file of a running one alone.
     if (!options.status_file.empty()) {
       status_file.emplace(options.status_file, endpoints(), [this] { return worker->dispatcher().stats(); });
@@ -62,7 +68,8 @@ struct Server::Parts {
     const auto verdict = [](const std::string& trouble) {
       return trouble.empty() ? ops::Page{.text = "ok\n"} : ops::Page{"503 Service Unavailable", trouble + '\n'};
     };
-    if (path == "/metrics") return {.text = ops::render_metrics(figures, unreadiness().empty())};
+    if (path == "/metrics")
+      return {.text = ops::render_metrics(figures, unreadiness().empty(), worker->dispatcher().drafter_stats())};
     if (path == "/healthz") return verdict(health.permanent_failure());
     if (path == "/readyz") return verdict(unreadiness());
     return {"404 Not Found", "there are /metrics, /healthz and /readyz\n"};
@@ -75,6 +82,7 @@ struct Server::Parts {
   worker::DrafterHealth health;
   std::optional<worker::Worker> worker;
   std::optional<ops::StatusFile> status_file;
+  std::optional<Ticker> refresher;
   std::optional<ops::HttpServer> http;
 };
 

@@ -226,19 +226,27 @@ void Dispatcher::publish() {
 
 void Dispatcher::fetch_drafter_stats() {
   std::string json;
-  drafter_.call(Clock::now(), [&](Drafter& drafter) { json = drafter.stats(); });
+  if (health_->has_restarted()) drafter_is_ready(Clock::now());
+  if (!drafter_.call(Clock::now(), [&](Drafter& drafter) { json = drafter.stats(); })) drafter_.check_health();
   if (json == drafter_stats_) return;
   const std::lock_guard lock(drafter_stats_mutex_);
   drafter_stats_.swap(json);
 }
 
-std::string Dispatcher::stats() {
-  std::unique_lock lock(drafter_stats_mutex_);
-  const std::string drafter_json = drafter_stats_;
-  lock.unlock();
+std::string Dispatcher::drafter_stats() {
+  const std::lock_guard lock(drafter_stats_mutex_);
+  return drafter_stats_;
+}
+
+void Dispatcher::refresh_drafter_stats() {
   drafter_stats_wanted_ = true;
-  transport_->wake();
-  return render_stats(*figures_, name_, Clock::now() - started_, drafter_json);
+  contain(log_failure_, "the transport", [this] { transport_->wake(); });
+}
+
+std::string Dispatcher::stats() {
+  std::string json = render_stats(*figures_, name_, Clock::now() - started_, drafter_stats());
+  refresh_drafter_stats();
+  return json;
 }
 
 void Dispatcher::log_refused_hello(FrameStatus status, Bytes body) {

@@ -25,6 +25,10 @@ class Dispatcher {
 
   /// Any thread may use these.
   Injector& injector() { return injector_; }
+  /// As the data thread last fetched them.
+  [[nodiscard]] std::string drafter_stats();
+  void refresh_drafter_stats();
+  /// It refreshes them for the next call.
   [[nodiscard]] std::string stats();
   void drain() { steps_.drain(); }
   [[nodiscard]] bool is_draining() const { return steps_.is_draining(); }
@@ -64,6 +68,7 @@ class Dispatcher {
 
   log::Limited log_session_{log::Level::info};
   log::Limited log_refusal_{log::Level::warn};
+  log::Limited log_failure_{log::Level::error};
 };
 
 }  // namespace dspark::worker

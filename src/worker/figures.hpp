@@ -10,12 +10,32 @@
 
 namespace dspark::worker {
 
+/// Rounds, by a number of drafts.
+class DraftCounts {
+ public:
+  void add(std::size_t drafts) { rounds_[drafts].add(); }
+
+  [[nodiscard]] std::uint64_t rounds_with_at_least(std::size_t drafts) const {
+    std::uint64_t total = 0;
+    for (; drafts < rounds_.size(); ++drafts) total += rounds_[drafts].get();
+    return total;
+  }
+  [[nodiscard]] std::uint64_t drafts() const {
+    std::uint64_t total = 0;
+    for (std::size_t drafts = 1; drafts < rounds_.size(); ++drafts) total += drafts * rounds_[drafts].get();
+    return total;
+  }
+
+ private:
+  std::array<Counter, 256> rounds_;
+};
+
 /// Written by the state machine.
 struct Counters {
   Counter steps, step_frames, rows, drafted_requests, partial_windows;
   Counter new_sessions, rehellos, resets;
-  /// Decode entries that report on the round before, and the drafts that they show to have been accepted.
-  Counter verified_rounds, accepted_drafts;
+  /// Decode entries that report on the round before, by the drafts that were verified and that were accepted.
+  DraftCounts verified, accepted;
   Counter bad_entries, stale_generation, failed_entries;
   Counter stale_seq, no_session, identity_mismatch, config_mismatch;
   Counter malformed_frames, malformed_steps, capacity_steps, internal_errors;
@@ -70,7 +90,19 @@ struct Figures {
   Counter takeovers, engines_turned_away;
   /// Steps that shared a batch with another engine's.
   Counter merged_steps;
+  /// After a fault. The watchdog writes this one.
+  Counter drafter_restarts;
 };
+
+/// Calls `visit(position, verified, accepted)` for each draft position, from 1, that has ever been verified.
+template <typename Visit>
+void for_each_position(const Counters& counters, Visit visit) {
+  for (std::size_t position = 1;; ++position) {
+    const std::uint64_t verified = counters.verified.rounds_with_at_least(position);
+    if (verified == 0) return;
+    visit(position, verified, counters.accepted.rounds_with_at_least(position));
+  }
+}
 
 /// Calls `visit(name, value, is_failure)` for each counter, by its name in STATS.
 template <typename Visit>
@@ -84,11 +116,12 @@ void for_each_counter(const Figures& figures, Visit visit) {
   visit("new_sessions", counters.new_sessions.get(), false);
   visit("rehellos", counters.rehellos.get(), false);
   visit("resets", counters.resets.get(), false);
-  visit("verified_rounds", counters.verified_rounds.get(), false);
-  visit("accepted_drafts", counters.accepted_drafts.get(), false);
+  visit("verified_rounds", counters.verified.rounds_with_at_least(1), false);
+  visit("accepted_drafts", counters.accepted.drafts(), false);
   visit("takeovers", figures.takeovers.get(), false);
   visit("engines_turned_away", figures.engines_turned_away.get(), false);
   visit("merged_steps", figures.merged_steps.get(), false);
+  visit("drafter_restarts", figures.drafter_restarts.get(), false);
   visit("bad_entries", counters.bad_entries.get(), true);
   visit("stale_generation", counters.stale_generation.get(), true);
   visit("failed_entries", counters.failed_entries.get(), true);

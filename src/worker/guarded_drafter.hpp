@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/log.hpp"
+#include "base/contain.hpp"
 #include "protocol/slot_set.hpp"
 #include "worker/health.hpp"
 
@@ -23,15 +23,7 @@ class GuardedDrafter {
   template <typename Use>
   bool call(Time now, Use use) {
     health_->call_began(now);
-    bool succeeded = false;
-    try {
-      use(*drafter_);
-      succeeded = true;
-    } catch (const std::exception& error) {
-      log_("the drafter failed: {}", error.what());
-    } catch (...) {
-      log_("the drafter failed with an exception of an unknown type");
-    }
+    const bool succeeded = contain(log_, "the drafter", [&] { use(*drafter_); });
     health_->call_ended();
     return succeeded;
   }

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 
 #include "base/counter.hpp"
+#include "base/log.hpp"
 #include "base/ticker.hpp"
+#include "base/time_limit.hpp"
 #include "dspark/drafter.hpp"
 #include "worker/restartable.hpp"
 
@@ -19,10 +20,12 @@ class DrafterHealth {
  public:
   struct Options {
     Duration step_timeout = std::chrono::seconds{10};
-    /// Called once, on the watchdog's thread. Without it there is no watchdog.
+    /// Called once, on the watchdog's thread.
     std::function<void(const std::string& reason)> on_permanent_failure;
     /// The owner's own view of whether the drafter is ready.
     std::function<bool()> is_ready;
+    /// Where the watchdog keeps the number of restarts after a fault.
+    Counter* restarts = nullptr;
   };
   enum class StepResult { some_entry_served, every_entry_failed, threw };
 
@@ -33,10 +36,12 @@ class DrafterHealth {
   void call_began(Time now) { busy_since_.store(now, std::memory_order_relaxed); }
   void call_ended() { busy_since_.store({}, std::memory_order_relaxed); }
   void session_begun();
-  void session_refused(Time now) { session_refused_at_.store(now, std::memory_order_relaxed); }
+  void session_refused(Time now);
   void step_ended(StepResult result);
   void reported_unhealthy() { failure_ = "the drafter says that it is unhealthy"; }
-  void restarted() { throws_in_a_row_ = 0; }
+  void transport_failed() { failure_ = "the transport threw an exception, so nothing is served any more"; }
+  [[nodiscard]] bool has_restarted() const { return restartable_ != nullptr && restartable_->has_restarted(); }
+  void restarted() { throws_in_a_row_ = refusals_in_a_row_ = 0; }
 
   // For any thread. Both are empty if all is well.
   /// Why only a new process can help.
@@ -45,17 +50,28 @@ class DrafterHealth {
   [[nodiscard]] std::string unreadiness(bool engine_connected) const;
 
  private:
+  /// `reason` is a literal.
+  void give_up(const char* reason);
+  void watch();
+
   Options options_;
   /// Null for a drafter in this process.
   Restartable* restartable_;
   std::uint32_t throws_in_a_row_ = 0;
+  std::uint32_t refusals_in_a_row_ = 0;
   /// Steps in a row that served no entry.
   Counter failed_steps_;
   /// These two are the clock's epoch while there is no such event.
   std::atomic<Time> busy_since_{Time{}};
   std::atomic<Time> session_refused_at_{Time{}};
   std::atomic<const char*> failure_{nullptr};
-  std::optional<Ticker> watchdog_;
+  std::atomic<bool> hung_{false};
+  mutable log::Limited log_{log::Level::error};
+
+  // The watchdog's own: the call that it last saw, and how long that may still take.
+  Time watched_since_;
+  TimeLimit watched_limit_{{}, {}};
+  Ticker watchdog_;
 };
 
 }  // namespace dspark::worker

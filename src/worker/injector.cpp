@@ -1,5 +1,7 @@
 #include "worker/injector.hpp"
 
+#include "base/contain.hpp"
+
 namespace dspark::worker {
 namespace {
 
@@ -40,14 +42,14 @@ bool Injector::delay() const {
 }
 
 std::optional<std::size_t> Injector::tamper(const StateMachine& machine, MutableBytes reply, std::size_t reply_bytes) {
-  if (faults_.on_entry) report_entries(machine.step());
+  if (faults_.on_entry) contain(log_, "on_entry", [&] { report_entries(machine.step()); });
   if (fires(faults_.drop)) return {};
   if (faults_.entry.times != Times::never) {
     override_entries(machine, reply.first(reply_bytes).subspan(sizeof(protocol::Header)));
   }
   if (!faults_.edit_reply) return reply_bytes;
   std::vector<std::byte> edited(reply.data(), reply.data() + reply_bytes);
-  std::exchange(faults_.edit_reply, nullptr)(edited);
+  if (!contain(log_, "edit_reply", [&] { std::exchange(faults_.edit_reply, nullptr)(edited); })) return reply_bytes;
   edited.resize(std::min(edited.size(), reply.size()));
   copy_bytes(edited, reply);
   return edited.size();

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/fd.hpp"
+#include "base/log.hpp"
 #include "dspark/faults.hpp"
 #include "worker/state_machine.hpp"
 
@@ -36,6 +37,7 @@ class Injector {
   std::atomic<bool> replaced_{false};
   std::mutex mutex_;
   Faults replacement_;
+  log::Limited log_{log::Level::error};
 };
 
 }  // namespace dspark::worker

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace dspark::worker {
@@ -13,11 +14,17 @@ class Restartable {
   Restartable& operator=(const Restartable&) = delete;
   virtual ~Restartable() = default;
 
-  /// Any thread may call these two. The second says why restarting no longer helps, and is empty until then.
+  // For any thread.
   [[nodiscard]] virtual bool is_ready() = 0;
+  /// Why restarting no longer helps. Empty until then.
   [[nodiscard]] virtual std::string permanent_failure() = 0;
+  /// Those after a fault, so no reloads.
+  [[nodiscard]] virtual std::uint64_t restart_count() const = 0;
 
-  /// From the data thread. `reason` is a literal.
+  // For the data thread.
+  /// Whether `incarnation` would give a new value. Unlike that call, it does not ask for an unloaded drafter back.
+  [[nodiscard]] virtual bool has_restarted() const = 0;
+  /// `reason` is a literal.
   virtual void restart(const char* reason) = 0;
 };
 

@@ -167,8 +167,8 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
     slot = {entry.generation, {}};
     reset_slots.insert(drafter_slot_[entry.slot]);
   } else if (entry.verified > 0 && entry.row_count > 0 && entry.row_count - 1 <= entry.verified) {
-    counters_->verified_rounds.add();
-    counters_->accepted_drafts.add(entry.row_count - 1);
+    counters_->verified.add(entry.verified);
+    counters_->accepted.add(entry.row_count - 1);
   }
 
   const auto range = entry.row_count > 0

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/clock.hpp"
@@ -7,8 +8,10 @@
 
 namespace dspark::worker {
 
-/// The JSON object of STATS. The drafter's keys never replace the worker's, and are left out unless they are a JSON
-/// object of at most 16 KiB.
+/// Empty unless the text is a JSON object of at most 16 KiB.
+nlohmann::json drafter_figures(std::string_view drafter_json);
+
+/// The JSON object of STATS. The drafter's keys never replace the worker's.
 std::string render_stats(const Figures& figures, std::string_view name, Duration uptime, std::string_view drafter_json);
 
 }  // namespace dspark::worker

@@ -1,5 +1,7 @@
 #include "worker/step_queue.hpp"
 
+#include "base/text.hpp"
+
 namespace dspark::worker {
 namespace {
 
@@ -120,6 +122,11 @@ void StepQueue::answer(Step& step) {
   if (step.pooled && is_draining()) store(step.reply, offsetof(protocol::Header, flags), protocol::kDraining);
   const std::optional<std::size_t> bytes = parts_.injector->tamper(engine.machine, step.reply, finished.reply_bytes);
   bytes ? parts_.transport->send_reply_to(step.connection, *bytes) : parts_.transport->close(step.connection);
+  if (!log::is_debug()) return;
+  const protocol::StepHead& head = engine.machine.step().head;
+  log::debug("step {} of \"{}\": {} entries, {} rows, {} failed; {} us in the drafter, {} us in all", head.step_id,
+             printable(engine.figures->name(), R"("\)"), head.entry_count, head.row_count, finished.failed_entries,
+             timing.work_us, timing.total_us);
 }
 
 }  // namespace dspark::worker

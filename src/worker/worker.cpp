@@ -50,7 +50,7 @@ MessageLimits message_limits(const Geometry& geometry) {
 
 Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
                std::optional<unsigned> cpu, Faults faults)
-    : transport_(&transport) {
+    : transport_(&transport), health_(&health) {
   const Spec spec = drafter.spec();
   validate(spec, figures.engines.size());
   check_options(name, cpu);
@@ -65,23 +65,32 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, Drafter
   transport.open(limits, arena_);
   thread_ = start_thread("dspark-data", [this](const std::stop_token& stop) { run(stop); });
   if (cpu) pin(thread_, *cpu);
+  started_.wait(false);
 }
 
 Worker::~Worker() {
   thread_.request_stop();
   dispatcher_->injector().cut_delays_short();
-  transport_->wake();
+  contain(log_, "the transport", [this] { transport_->wake(); });
 }
 
 void Worker::run(const std::stop_token& stop) {
+  dispatcher_->publish();
+  started_ = true;
+  started_.notify_one();
+  // Every other call into a user's code has a guard of its own.
+  if (!contain(log_, "the transport", [&] { serve(stop); })) health_->transport_failed();
+  contain(log_, "the transport", [this] { transport_->shut_down(); });
+}
+
+void Worker::serve(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    dispatcher_->publish();
     if (!dispatcher_->has_steps()) {
       if (const auto request = transport_->receive()) dispatcher_->handle(*request, Clock::now());
     }
     if (dispatcher_->has_steps()) dispatcher_->take_turn();
+    dispatcher_->publish();
   }
-  transport_->shut_down();
 }
 
 }  // namespace dspark::worker

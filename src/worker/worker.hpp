@@ -25,8 +25,13 @@ class Worker {
 
  private:
   void run(const std::stop_token& stop);
+  void serve(const std::stop_token& stop);
 
   Transport* transport_;
+  DrafterHealth* health_;
+  /// The data thread has the drafter's first figures.
+  std::atomic<bool> started_{false};
+  log::Limited log_{log::Level::error};
   Arena arena_;
   std::unique_ptr<Dispatcher> dispatcher_;
   std::jthread thread_;

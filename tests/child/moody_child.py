@@ -19,11 +19,17 @@ def mood():
     return Path(os.environ["MOOD"]).read_text()
 
 
+def wait_while(word):
+    deadline = time.monotonic() + PATIENCE_S
+    while word in mood() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 class MoodyChild(Child):
     def attach(self):
-        deadline = time.monotonic() + PATIENCE_S
-        while mood() == "load slowly" and time.monotonic() < deadline:
-            time.sleep(0.01)
+        if "start a helper" in mood():
+            print("helper", subprocess.Popen(["sleep", str(PATIENCE_S)]).pid, flush=True)
+        wait_while("load slowly")
         match mood():
             case "refuse to load":
                 self.say("error", kind="config", message="no such weights")
@@ -38,8 +44,6 @@ class MoodyChild(Child):
                 self.geometry["window"] -= 1
             case "offer nothing":
                 self.spec["offers_greedy"] = False
-            case "start a helper":
-                print("helper", subprocess.Popen(["sleep", str(PATIENCE_S)]).pid, flush=True)
         super().attach()
         if mood() == "exit when loaded":
             sys.exit(0)
@@ -55,7 +59,13 @@ class MoodyChild(Child):
         match mood():
             case "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "chatter":
+                print("chatter " * 30_000, flush=True)
+            case "wait":
+                print("waiting", flush=True)
+                wait_while("wait")
             case "hang":
+                print("hanging", flush=True)
                 time.sleep(PATIENCE_S)
             case "dawdle":
                 print("dawdling", flush=True)

@@ -1,17 +1,14 @@
 #!/usr/bin/env python3
 """The hash drafter as an `exec:` child, written from docs/child-protocol.md with the standard library alone."""
 
-import ctypes
 import hashlib
 import json
 import mmap
 import os
 import select
-import signal
 import socket
 import struct
 
-PR_SET_PDEATHSIG = 1
 STEP, BEGIN_SESSION, STATS, HEALTH = 1, 2, 3, 4
 OK, REQUEST_ERROR, BACKEND_ERROR = 0, 1, 2
 CALLED_AT, CHILD_ASLEEP_AT, ANSWERED_AT, CALL_AT, ANSWER_AT = 0, 8, 64, 128, 192
@@ -21,7 +18,6 @@ CALL, ANSWER, ENTRY = struct.Struct("<IIIIQQQII"), struct.Struct("<QII"), struct
 
 class Child:
     def __init__(self):
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         self.control = socket.socket(fileno=3)
         load = json.loads(self.control.makefile().readline())
         self.generation, self.spec = load["generation"], {**load["spec"], "offers_margins": True}
@@ -64,7 +60,13 @@ class Child:
         elif op == BEGIN_SESSION:
             self.max_model_len = max_model_len
         elif op == STATS:
-            stats = json.dumps({"max_model_len": self.max_model_len, "rows_held": sum(map(len, self.rings))}).encode()
+            stats = json.dumps(
+                {
+                    "generation": self.generation,
+                    "max_model_len": self.max_model_len,
+                    "rows_held": sum(map(len, self.rings)),
+                }
+            ).encode()
             self.mailbox[STATS_AT : STATS_AT + len(stats)], self.stats_bytes = stats, len(stats)
         return OK
 

@@ -1,8 +1,10 @@
 """The supervisor and the child protocol, through `exec:` children that share no code with the product."""
 
+import ctypes
 import json
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,9 +13,9 @@ from pathlib import Path
 import pytest
 from support import process, transcripts, wire
 from support.children import await_drafter, child_pid, has_ended, signal_under_hammer
-from support.monitor import METRICS, get
-from support.streams import Engine
-from support.worker import SMALL, Worker, eventually, run
+from support.monitor import METRICS, get, scrape
+from support.streams import Engine, framed
+from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker, eventually, run
 
 PLAIN, MOODY = (("--drafter", f"exec:{Path(__file__).parent / name}_child.py") for name in ("plain", "moody"))
 SHORT_STEPS = ("--step-timeout-ms", 1500)
@@ -186,13 +188,75 @@ def test_a_missing_program_is_a_config_error(tmp_path):
     assert done.returncode == 1 and "cannot run" in json.loads(done.stdout)["error"]["message"]
 
 
-def test_a_frozen_child_dies_with_the_worker():
+def test_a_child_that_hangs_in_a_step_dies_with_the_worker(mood):
     with Worker(*MOODY) as worker, worker.session() as session:
-        pid = child_pid(worker)
-        os.kill(pid, signal.SIGSTOP)
-        assert wire.frame_status(session.call(wire.PING)) == wire.OK
+        mood("hang")
+        session.link.sock.sendall(framed("tcp", session.step_message([FIRST_ROW])))
+        worker.wait_for_log("hanging")
         worker.kill()
-        eventually(lambda: has_ended(pid))
+        eventually(lambda: has_ended(child_pid(worker)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_what_a_child_started_ends_with_a_worker_that_is_still_loading(mood, number):
+    mood("start a helper and load slowly")
+    with subprocess.Popen([DSPARKD, "serve", "--listen=127.0.0.1:0", *MOODY], stderr=subprocess.PIPE) as worker:
+        helper = int(next(line for line in worker.stderr if line.startswith(b"helper")).split()[1])
+        worker.send_signal(number)
+    eventually(lambda: has_ended(helper))
+
+
+@pytest.mark.parametrize("reader_closes", [False, True], ids=["never read", "closed"])
+def test_a_child_may_print_whatever_becomes_of_the_log(mood, reader_closes):
+    reader, writer = os.pipe()
+    with open(reader, "rb") as log, open(writer, "wb") as stderr:
+        with Worker(*MOODY, stderr=stderr) as worker, Engine.on(worker) as engine:
+            if reader_closes:
+                log.close()
+            mood("chatter")
+            engine.decode(10)
+            assert engine.stats()["drafter_restarts"] == 0
+
+
+def test_a_pause_of_the_worker_and_its_child_is_no_hang(mood):
+    with (
+        Worker(*MOODY, "--step-timeout-ms", 2000) as worker,
+        Engine.on(worker) as engine,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        mood("wait")
+        message, ids = engine.next_round()
+        reply = pool.submit(engine.link.call, message)
+        worker.wait_for_log("waiting")
+        with process.paused(worker.process.pid), process.paused(child_pid(worker)):
+            time.sleep(5.5)  # Beyond the limits of both the supervisor and the watchdog.
+        mood("")
+        assert wire.drafts(reply.result())[0].ids == ids
+
+
+@pytest.mark.parametrize(("step_timeout_ms", "status"), [(300, 3), (1000 * PATIENCE_S, 0)], ids=["shows", "SIGTERM"])
+def test_a_child_that_cannot_be_reaped_wedges_nothing(step_timeout_ms, status):
+    """Its tracer keeps a killed process from its parent, as a stuck driver would."""
+    ptrace_seize = 0x4206
+    with Worker(*MOODY, "--step-timeout-ms", step_timeout_ms) as worker:
+        pid = child_pid(worker)
+        if ctypes.CDLL(None).ptrace(ptrace_seize, pid, None, None) != 0:
+            pytest.skip("this machine forbids ptrace")
+        os.kill(pid, signal.SIGKILL)
+        if status == 0:
+            worker.process.terminate()
+        assert worker.wait() == status
+        os.waitpid(pid, 0)
+    assert ("was killed and has not exited" in worker.log) == (status == 3)
+
+
+def test_the_childs_figures_show_from_the_start_and_after_a_restart(tmp_path):
+    with Worker(*MOODY, *METRICS, "--status-file", tmp_path / "status") as worker:
+        port, figure = worker.ready["metrics_port"], 'dsparkd_drafter_figure{name="generation"}'
+        assert json.loads((tmp_path / "status").read_text())["generation"] == scrape(port)[figure] == 1
+        os.kill(child_pid(worker), signal.SIGKILL)
+        eventually(lambda: scrape(port).get(figure) == 2 and scrape(port)["dsparkd_drafter_restarts_total"] == 1)
+        eventually(lambda: json.loads((tmp_path / "status").read_text()).get("generation") == 2)
 
 
 def test_what_a_child_started_ends_with_it(mood):

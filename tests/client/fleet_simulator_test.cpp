@@ -247,7 +247,7 @@ void run_fleet(std::uint64_t seed, Census& census) {
 }
 
 TEST(FleetSimulator, NoDraftIsWrongAndMostRoundsAreDrafted) {
-  log::set_level("off");
+  set_log_level("off");
   Census census;
   for (std::uint64_t seed = 1; seed <= 10; ++seed) run_fleet(seed, census);
   EXPECT_EQ(census["wrong"], 0);

@@ -86,7 +86,7 @@ SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed,
       census_(&census),
       connector_(options, *this, seed),
       drafter_(std::make_unique<UnreliableDrafter>(*this)) {
-  log::set_level("off");
+  set_log_level("off");
   worker_ = std::make_unique<DirectWorker>(*drafter_);
 }
 

@@ -147,7 +147,7 @@ class Rig {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  log::set_level("off");
+  set_log_level("off");
   Rig rig;
   for (fuzz::Input input(data, size); !input.empty();) {
     const auto options = input.take<std::uint8_t>();

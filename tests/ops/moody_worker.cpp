@@ -1,5 +1,5 @@
 // A server on the public API whose drafter misbehaves as each step's anchor token says. It prints its ports, then
-// whatever the watchdog reports, and serves until its input ends.
+// whatever the watchdog reports, and serves until its input ends. A line of input ends a hang.
 #include <atomic>
 #include <iostream>
 
@@ -57,6 +57,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
                               drafter);
   std::cout << server.port() << ' ' << server.metrics_port() << std::endl;
   std::cin.tie(nullptr);
-  std::cin.get();
+  while (std::cin.get() == '\n') drafter.release();
   drafter.release();
 }

@@ -51,6 +51,11 @@ def test_accepted_length_is_the_mean_of_the_rounds_that_verified_drafts(worker, 
         engine.step([wire.Entry(0, 1, 8, 1, 9, k_window=4)])
         engine.step([wire.Entry(0, 1, 9, 4, 13, k_window=4)])
         assert scrape(port)["dsparkd_accepted_length"] == 2.5
+        engine.step([wire.Entry(0, 1, 13, 2, 15, k_window=2)])
+        stats, samples = engine.stats(), scrape(port)
+    for kind, counts in {"verified": [3, 3, 2, 2], "accepted": [2, 1, 1, 0]}.items():
+        assert stats[f"{kind}_by_position"] == counts
+        assert [samples[f'dsparkd_position_{kind}_total{{position="{at}"}}'] for at in range(1, 5)] == counts
 
 
 def test_the_histogram_is_cumulative_and_in_seconds():

@@ -1,11 +1,13 @@
 import json
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from support import wire
+from support import process, wire
 from support.monitor import get, scrape
 from support.streams import framed
 from support.worker import BUILD, PATIENCE_S, Worker, eventually
@@ -36,14 +38,14 @@ class Moody:
 def moody(folder, step_timeout_ms=1000 * PATIENCE_S):
     """On the way out it checks that the watchdog said no more than the test has read."""
     command = [BUILD / "moody_worker", str(step_timeout_ms), folder / "status"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        port, http_port = map(int, process.stdout.readline().split())
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as served:
+        port, http_port = map(int, served.stdout.readline().split())
         with wire.Session(wire.StubLink("127.0.0.1", port), wire.Geometry(identity="00" * 32)) as engine:
             assert wire.frame_status(engine.hello()) == wire.OK
-            yield Moody(process, engine, http_port, folder / "status")
-        process.stdin.close()
-        assert process.stdout.read() == ""
-    assert process.returncode == 0
+            yield Moody(served, engine, http_port, folder / "status")
+        served.stdin.close()
+        assert served.stdout.read() == ""
+    assert served.returncode == 0
 
 
 def test_a_hang_is_reported_while_it_lasts_and_the_status_file_goes_on(tmp_path):
@@ -51,6 +53,27 @@ def test_a_hang_is_reported_while_it_lasts_and_the_status_file_goes_on(tmp_path)
         worker.engine.link.sock.sendall(framed("tcp", worker.engine.step_message([wire.Entry(0, 1, 0, 1, 1, HANG)])))
         worker.assert_dead_of("hung for longer than the step timeout of 1000 ms")
         eventually(lambda: json.loads(worker.status_file.read_text())["steps"] == 1)
+
+
+def test_a_pause_in_a_step_is_no_hang(tmp_path):
+    with moody(tmp_path, step_timeout_ms=3000) as worker, ThreadPoolExecutor(1) as pool:
+        status = pool.submit(worker.step, HANG)
+        eventually(lambda: scrape(worker.http_port)["dsparkd_steps_total"] == 1)
+        with process.paused(worker.process.pid):
+            time.sleep(3.5)
+        time.sleep(0.2)  # For the watchdog to look.
+        assert get(worker.http_port, "/healthz") == OK
+        print(file=worker.process.stdin, flush=True)
+        assert status.result() == wire.OK
+
+
+def test_a_drafter_that_refuses_twenty_sessions_is_reported(tmp_path):
+    with moody(tmp_path) as worker:
+        worker.step(REFUSE_SESSIONS)
+        for _ in range(20):
+            assert get(worker.http_port, "/healthz") == OK
+            assert wire.frame_status(worker.engine.hello()) == wire.INTERNAL
+        worker.assert_dead_of("failed to begin 20 sessions in a row")
 
 
 def test_a_drafter_that_says_it_is_unhealthy_is_reported(tmp_path):

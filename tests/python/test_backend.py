@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import python_drafters as drafters
 from support import sampled, wire
+from support.monitor import get
 from support.sampled import SampledSession
 from support.worker import SMALL
 
@@ -142,3 +143,15 @@ def test_a_backend_must_have_the_calls_of_its_modes():
     backend.draft_sampled = None
     with pytest.raises(dsparkd.ConfigError, match="lacks draft_sampled"):
         adapted(backend)
+
+
+def test_a_device_that_died_while_idle_shows_at_the_next_hello():
+    def fail(_):
+        raise RuntimeError("the device is gone")
+
+    backend = Backend()
+    with dsparkd.Worker(adapted(backend), metrics="127.0.0.1:0") as worker:
+        backend.set_max_model_len, backend.well = fail, False
+        with wire.Session(wire.connect(worker.endpoint), SMALL) as session:
+            assert wire.frame_status(session.hello()) == wire.INTERNAL
+        assert get(worker.metrics_port, "/healthz") == (503, "the drafter says that it is unhealthy\n")

@@ -9,6 +9,7 @@ from support import python_drafters as drafters
 from support import wire
 from support.children import await_drafter, child_pid, has_ended, signal_under_hammer
 from support.monitor import METRICS
+from support.streams import framed
 from support.worker import PATIENCE_S, Worker, eventually, run
 
 FACTORY = "python:support.python_drafters:"
@@ -52,11 +53,19 @@ def test_print_goes_to_the_log_and_a_crash_or_illness_costs_a_restart():
     assert "ended with status 9" in worker.log and "says that it is unhealthy" in worker.log
 
 
-def test_a_frozen_child_dies_with_the_worker():
-    with Worker("--drafter", FACTORY + "Moody") as worker:
-        os.kill(child_pid(worker), signal.SIGSTOP)
+def test_a_child_that_hangs_in_a_step_dies_with_the_worker():
+    with Worker("--drafter", FACTORY + "Moody") as worker, worker.session() as session:
+        session.link.sock.sendall(framed("tcp", session.step_message([wire.Entry(0, 1, 0, 1, 1, drafters.SLEEP)])))
+        worker.wait_for_log("asleep")
         worker.kill()
         eventually(lambda: has_ended(child_pid(worker)))
+
+
+@pytest.mark.parametrize(("level", "shown"), [("info", True), ("warn", False)])
+def test_a_drafters_own_logger_follows_the_workers_level(level, shown):
+    with Worker("--drafter", FACTORY + "chatty", "--log-level", level) as worker:
+        pass
+    assert ("weights are loaded" in worker.log) == shown
 
 
 def test_killing_or_freezing_the_child_under_hammer_gives_no_wrong_draft():

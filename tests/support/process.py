@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -26,3 +28,12 @@ def thread(pid, name):
 
 def status_field(folder, name):
     return int(re.search(rf"^{name}:\s*(\d+)", Path(folder, "status").read_text(), re.MULTILINE)[1])
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

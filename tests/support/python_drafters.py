@@ -1,6 +1,7 @@
 """Drafters written in Python. Each is also a factory for `--drafter python:support.python_drafters:NAME`."""
 
 import ctypes
+import logging
 import os
 import time
 
@@ -76,6 +77,7 @@ class Moody(dsparkd.Drafter):
 
 
 def chatty(geometry):
+    logging.getLogger("backend").info("weights are loaded")
     print('{"event": "not for the worker"}')
     return Moody(geometry)
 

@@ -4,7 +4,9 @@
 #include <condition_variable>
 #include <cstring>
 #include <dspark/error.hpp>
+#include <dspark/log.hpp>
 #include <dspark/server.hpp>
+#include <future>
 #include <limits>
 #include <mutex>
 #include <utility>
@@ -17,7 +19,7 @@ using Words = std::vector<std::uint32_t>;
 
 constexpr std::uint32_t kHello = 1, kStep = 2, kHeaderWords = 8, kStatusWord = 6, kNumSpec = 2;
 
-class MemoryTransport final : public Transport {
+class MemoryTransport : public Transport {
  public:
   /// Empty if the server closed the connection.
   Words call(const Words& request) {
@@ -177,6 +179,39 @@ TEST_F(PublicApi, TheReplyHookFiresOnceAndTheEntryLogAlways) {
   ASSERT_EQ(seen.size(), 4U);
   EXPECT_EQ(std::tuple(seen[3].slot, seen[3].first_pos, seen[3].anchor_token, seen[3].need_draft),
             std::tuple(1U, 1, 20, true));
+}
+
+TEST_F(PublicApi, HooksThatThrowLeaveTheReplyAsItWas) {
+  server.inject({.edit_reply =
+                     [](std::vector<std::byte>& reply) {
+                       reply.clear();
+                       throw std::runtime_error("planted");
+                     },
+                 .on_entry = [](const SeenEntry&) { throw 7; }});
+  EXPECT_EQ(answer(step(), 1), (Answer{EntryStatus::ok, 1, {21, 22}}));
+}
+
+TEST(PublicApiTransport, OneThatThrowsIsReportedAndAbortsNothing) {
+  struct Broken final : MemoryTransport {
+    std::optional<Request> receive() override { throw std::runtime_error("planted"); }
+    void wake() override { throw std::runtime_error("planted"); }
+    void shut_down() override { throw std::runtime_error("planted"); }
+  } transport;
+  CountingDrafter drafter;
+  std::promise<std::string> reason;
+  const Server server({.on_drafter_dead =
+                           [&](const std::string& given) {
+                             reason.set_value(given);
+                             throw std::runtime_error("planted");
+                           }},
+                      drafter, transport);
+  EXPECT_NE(reason.get_future().get().find("the transport threw"), std::string::npos);
+  EXPECT_NE(server.stats().find("mine"), std::string::npos);
+}
+
+TEST(PublicApiLog, AnUnknownLevelIsRefused) {
+  EXPECT_NO_THROW(set_log_level("info"));
+  EXPECT_THROW(set_log_level("loud"), ConfigError);
 }
 
 TEST(PublicApiOptions, ABadOptionThrowsAndStartsNothing) {

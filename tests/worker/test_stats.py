@@ -1,5 +1,7 @@
+import re
 from dataclasses import replace
 
+import pytest
 from support import wire
 from support.wire import Entry
 from support.worker import SMALL, Worker
@@ -30,3 +32,12 @@ def test_every_counter_counts_its_own_event():
     assert stats["uptime_s"] >= 0
     assert stats["worker_us_p50"] <= stats["worker_us_p99"]
     worker.wait_for_log("it has 9 for window, and this worker has 8")
+
+
+@pytest.mark.parametrize(("level", "lines"), [("debug", 2), ("info", 0)])
+def test_the_debug_log_has_a_line_for_each_round_and_no_token(level, lines):
+    with Worker("--log-level", level) as worker, worker.session() as session:
+        for position in (0, 3):
+            session.step([Entry(0, 1, position, 3, position + 3, anchor_token=487)])
+    line = r'debug: step \d+ of "[^"]*": 1 entries, 3 rows, 0 failed; \d+ us in the drafter, \d+ us in all\n'
+    assert len(re.findall(line, worker.log)) == worker.log.count("debug:") == lines

@@ -1,3 +1,3 @@
 dspark_library(dspark_child
-  SOURCES child_drafter.cpp host.cpp lines.cpp mailbox.cpp process.cpp supervisor.cpp
+  SOURCES child_drafter.cpp host.cpp lines.cpp mailbox.cpp output_relay.cpp process.cpp supervisor.cpp
   LINKS dspark_drafter)

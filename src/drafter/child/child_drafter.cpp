@@ -27,7 +27,7 @@ Projection ChildDrafter::row_projection() const {
 }
 
 std::uint64_t ChildDrafter::incarnation() {
-  if (instance_->number != supervisor_.latest_number()) {
+  if (has_restarted()) {
     instance_ = supervisor_.latest();
     call_count_ = 0;
   }
@@ -84,9 +84,7 @@ bool ChildDrafter::call(Op op) {
   instance.last_call_succeeded = false;
   mailbox.ring_call(++call_count_);
 
-  const ChildOptions& options = supervisor_.options();
-  if (!mailbox.await_answer(call_count_ - 1, std::min(options.spin, kMaxAnswerSpin),
-                            Clock::now() + options.step_timeout, instance.exited.fd())) {
+  if (!await_answer()) {
     restart("it took longer than the step timeout");
     return false;
   }
@@ -101,6 +99,15 @@ bool ChildDrafter::call(Op op) {
   reset_slots_ = {};
   instance.last_call_succeeded = true;
   return true;
+}
+
+bool ChildDrafter::await_answer() const {
+  const ChildOptions& options = supervisor_.options();
+  TimeLimit limit(options.step_timeout, Clock::now());
+  for (Duration spin = std::min(options.spin, kMaxAnswerSpin);; spin = {}) {
+    if (instance_->mailbox.await_answer(call_count_ - 1, spin, limit.next_look(), instance_->exited.fd())) return true;
+    if (is_readable(instance_->exited.fd()) || limit.has_passed(Clock::now())) return false;
+  }
 }
 
 void ChildDrafter::restart(const char* reason) {

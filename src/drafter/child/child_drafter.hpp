@@ -30,12 +30,16 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
 
   [[nodiscard]] bool is_ready() override { return supervisor_.is_ready(); }
   [[nodiscard]] std::string permanent_failure() override { return supervisor_.permanent_failure(); }
+  [[nodiscard]] std::uint64_t restart_count() const override { return supervisor_.restart_count(); }
+  [[nodiscard]] bool has_restarted() const override { return instance_->number != supervisor_.latest_number(); }
   /// Has the child killed, and waits for that, since the reply lets the next request overwrite its rows.
   void restart(const char* reason) override;
 
  private:
   /// False if the call failed. The supervisor logs why.
   bool call(Op op);
+  /// False if the child exits or outlasts the step timeout.
+  [[nodiscard]] bool await_answer() const;
 
   Supervisor supervisor_;
   Bytes arena_;

@@ -1,5 +1,6 @@
 #include "drafter/child/lines.hpp"
 
+#include "base/log.hpp"
 #include "dspark/error.hpp"
 #include "protocol/spec_json.hpp"
 
@@ -68,6 +69,7 @@ std::string load_line(std::uint64_t generation, const PartialSpec& given, std::i
                   {"spec", protocol::spec_to_json(protocol::overlay(given))},
                   {"given", protocol::given_names(given)},
                   {"spin_ms", spin_ms},
+                  {"log_level", log::level_name()},
                   {"accepts_progress", true}});
 }
 

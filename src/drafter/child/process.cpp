@@ -10,7 +10,6 @@
 #include <csignal>
 #include <cstring>
 
-#include "base/log.hpp"
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
 #include "base/unix_socket.hpp"
@@ -22,14 +21,15 @@ namespace {
 constexpr const char* kGone = "it has gone";
 /// The same on x86-64 and Arm. Older kernel headers have no name for it.
 constexpr long kSysPidfdOpen = 434;
-constexpr Duration kSlowExit = std::chrono::seconds{10};
+constexpr Duration kLastWaitForExit = std::chrono::seconds{1};
 
 class SpawnSettings {
  public:
-  explicit SpawnSettings(int control_fd) {
+  SpawnSettings(int control_fd, int output_fd) {
     posix_spawn_file_actions_init(&files_);
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+      posix_spawn_file_actions_adddup2(&files_, output_fd, stream);
     posix_spawn_file_actions_adddup2(&files_, control_fd, kControlFd);
-    posix_spawn_file_actions_adddup2(&files_, STDERR_FILENO, STDOUT_FILENO);
     posix_spawn_file_actions_addopen(&files_, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     // A group of its own keeps the terminal's Ctrl-C from it, and lets us kill whatever it starts.
     posix_spawnattr_init(&attributes_);
@@ -63,12 +63,25 @@ class SpawnSettings {
   posix_spawnattr_t attributes_{};
 };
 
+/// When one end of a pipe closes, the kernel signals the owner of the other. We hold both, so however this process
+/// ends, even by SIGKILL, the whole group is killed.
+void kill_group_on_close(const PipeEnds& pipe, int group) {
+  for (const int end : {pipe.read.get(), pipe.write.get()}) {
+    ::fcntl(end, F_SETOWN, -group);
+    ::fcntl(end, F_SETSIG, SIGKILL);
+    ::fcntl(end, F_SETFL, O_ASYNC);
+  }
+}
+
 }  // namespace
 
 Process::Process(const std::vector<std::string>& command) {
   Fd theirs;
   std::tie(control_, theirs) = make_socket_pair();
-  pid_ = SpawnSettings(theirs.get()).spawn(command);
+  PipeEnds output = make_pipe();
+  relay_.emplace(std::move(output.read));
+  pid_ = SpawnSettings(theirs.get(), output.write.get()).spawn(command);
+  kill_group_on_close(lifeline_, pid_);
   // Where this fails, as before Linux 5.3, the socket's closing still tells.
   exited_ = Fd(static_cast<int>(::syscall(kSysPidfdOpen, pid_, 0)));
 }
@@ -76,7 +89,7 @@ Process::Process(const std::vector<std::string>& command) {
 Process::~Process() {
   if (pid_ == 0) return;
   kill({}, -1);
-  reap();
+  reap(Clock::now() + kLastWaitForExit);
 }
 
 void Process::send(std::string_view line, std::span<const int> descriptors) {
@@ -110,15 +123,15 @@ void Process::kill(Duration grace, int hurry_fd) const {
   ::kill(pid_, SIGKILL);
 }
 
-std::string Process::reap() {
-  pollfd exited{exit_fd(), POLLIN, 0};
-  if (exited_ && !poll_until({&exited, 1}, Clock::now() + kSlowExit)) {
-    log::warn("process {} was killed and has not exited; it may be stuck in the GPU's driver", pid_);
-  }
+std::optional<std::string> Process::reap(Time deadline) {
   int status = 0;
-  while (::waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
+  // It is polled, since a process under a debugger has exited by its descriptor long before it can be reaped.
+  while (::waitpid(pid_, &status, WNOHANG) == 0) {
+    if (Clock::now() >= deadline) return {};
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
   }
   pid_ = 0;
+  relay_.reset();
   return WIFSIGNALED(status) ? fmt::format("signal {}", WTERMSIG(status))
                              : fmt::format("status {}", WEXITSTATUS(status));
 }

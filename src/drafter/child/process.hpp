@@ -4,11 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "base/fd.hpp"
+#include "drafter/child/output_relay.hpp"
 
 namespace dspark::child {
 
-/// A spawned program with a control socket as descriptor 3, and with standard output sent to standard error.
+/// A spawned program with a control socket as descriptor 3, and with all its output sent to our standard error.
+/// Its process group does not outlive this object, or this process.
 class Process {
  public:
   /// Throws ConfigError if it cannot be started.
@@ -31,14 +32,16 @@ class Process {
 
   /// Lets it leave by itself for `grace`, or until `hurry_fd` is readable, and then kills its process group.
   void kill(Duration grace, int hurry_fd) const;
-  /// After `kill`. Returns only when it has exited, and says how.
-  std::string reap();
+  /// After `kill`. Says how it has exited; nothing if it has not by the deadline.
+  std::optional<std::string> reap(Time deadline);
 
  private:
   int pid_ = 0;
   Fd control_;
   Fd exited_;
   std::string unread_;
+  PipeEnds lifeline_ = make_pipe();
+  std::optional<OutputRelay> relay_;
 };
 
 }  // namespace dspark::child

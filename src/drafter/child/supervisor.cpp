@@ -19,6 +19,8 @@ constexpr Duration kFirstBackoff = 250ms;
 constexpr Duration kGrace = 2s;
 /// For a child that is already dying, so that its own exit status is the one reported.
 constexpr Duration kCrashGrace = 50ms;
+/// A GPU's driver can take seconds to let go of a killed process.
+constexpr int kStepTimeoutsToExit = 3;
 constexpr Duration kSettled = 10s;
 /// The owner says four times a second that an engine is connected.
 constexpr Duration kShortestIdleUnload = 1s;
@@ -78,6 +80,11 @@ std::string Supervisor::permanent_failure() {
   return permanent_failure_;
 }
 
+void Supervisor::give_up(std::string reason) {
+  const std::lock_guard lock(mutex_);
+  permanent_failure_ = std::move(reason);
+}
+
 void Supervisor::reload() {
   reload_asked_ = true;
   wake_.signal();
@@ -98,15 +105,14 @@ void Supervisor::run() {
       return awaited_->set_exception(
           std::make_exception_ptr(SettingError(settings, "the drafter did not load: " + reason)));
     }
-    if (stopping_) return;
+    if (stopping_ || !permanent_failure().empty()) return;
 
     const bool failed = ending == Ending::fault && number > 1 && !(instance && has_worked(*instance));
     failed_restarts = failed ? failed_restarts + 1 : 0;
     if (failed_restarts == kMaxFailedRestarts) {
-      const std::lock_guard lock(mutex_);
-      permanent_failure_ = fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason);
-      return;
+      return give_up(fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason));
     }
+    if (ending == Ending::fault) ++restart_count_;
     if (ending == Ending::fault) log::error("restarting the drafter: {}", reason);
     if (ending == Ending::reload) log::info("reloading the drafter");
     if (ending == Ending::idle) log::info("unloaded the drafter until the next HELLO");
@@ -149,9 +155,19 @@ Supervisor::Run Supervisor::run_child() {
 std::string Supervisor::end_child(Process& process, Instance* instance, Duration grace) {
   if (instance != nullptr) instance->end("it is restarting");
   process.kill(grace, instance != nullptr ? instance->given_up.fd() : -1);
-  std::string how = process.reap();
-  if (instance != nullptr) instance->exited.signal();
-  return how;
+  TimeLimit limit(kStepTimeoutsToExit * options_.step_timeout + 1s, Clock::now());
+  do {
+    if (std::optional<std::string> how = process.reap(limit.next_look())) {
+      if (instance != nullptr) instance->exited.signal();
+      return std::move(*how);
+    }
+  } while (!stopping_ && !limit.has_passed(Clock::now()));
+  // It still holds the device, so another child would fare no better.
+  if (!stopping_) {
+    give_up(
+        fmt::format("process {} was killed and has not exited; it may be stuck in the GPU's driver", process.pid()));
+  }
+  return "no exit status";
 }
 
 void Supervisor::replace_while_serving(std::unique_ptr<Process>& process, std::shared_ptr<Instance>& instance) {
@@ -185,9 +201,9 @@ void Supervisor::tend_outgoing() {
 }
 
 std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t number) {
-  Time deadline = Clock::now() + options_.load_timeout;
+  TimeLimit limit(options_.load_timeout, Clock::now());
   process.send(load_line(number, options_.given, whole_ms(options_.spin)));
-  const Report ready = await_report(process, number, Report::Event::ready, deadline);
+  const Report ready = await_report(process, number, Report::Event::ready, limit);
   const protocol::Offer& declared = ready.offer;
   Spec spec = protocol::reconcile(options_.given, declared.spec);
   if (number == 1) {
@@ -205,7 +221,7 @@ std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t numb
   const Fd projection = projects ? make_memory_file("dspark-projection", projection_bytes) : Fd{};
   if (projects) fds.push_back(projection.get());
   process.send(attach_line(number), fds);
-  await_report(process, number, Report::Event::attached, deadline);
+  await_report(process, number, Report::Event::attached, limit);
   if (projects) {
     instance->projection.resize(projection_bytes);
     copy_bytes(Mapping::of_file(projection.get(), projection_bytes).bytes(), instance->projection);
@@ -221,12 +237,12 @@ std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t numb
   return instance;
 }
 
-Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, Time& deadline) {
+Report Supervisor::await_report(Process& process, std::uint64_t number, Report::Event event, TimeLimit& limit) {
   for (;;) {
     if (auto report = next_report(process, number)) {
       if (report->event == Report::Event::error) throw ConfigError(report->message);
       if (report->event == Report::Event::progress && !stopping_) {
-        deadline = Clock::now() + options_.load_timeout;
+        limit = {options_.load_timeout, Clock::now()};
         continue;
       }
       if (report->event != event) throw std::runtime_error(kOutOfTurn);
@@ -238,11 +254,11 @@ Report Supervisor::await_report(Process& process, std::uint64_t number, Report::
     if (const auto [old, instance] = outgoing_; old != nullptr) {
       for (const int fd : {old->control_fd(), old->exit_fd(), instance->given_up.fd()}) watch_fd(fd);
     }
-    poll_until(fds, deadline);
+    poll_until(fds, limit.next_look());
     wake_.clear();
     tend_outgoing();
     if (stopping_) throw std::runtime_error("the worker is stopping");
-    if (Clock::now() >= deadline) throw SettingError({"load_timeout_s"}, "it took longer than the load timeout");
+    if (limit.has_passed(Clock::now())) throw SettingError({"load_timeout_s"}, "it took longer than the load timeout");
     process.receive();
   }
 }

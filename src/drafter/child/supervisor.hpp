@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/log.hpp"
+#include "base/time_limit.hpp"
 #include "drafter/child/lines.hpp"
 #include "drafter/child/mailbox.hpp"
 #include "drafter/child/process.hpp"
@@ -75,8 +76,9 @@ class Supervisor {
   [[nodiscard]] std::shared_ptr<Instance> latest();
   /// False while a child is loading or has failed. An unloaded one counts as ready, since a HELLO brings it back.
   [[nodiscard]] bool is_ready() { return unloaded_ || latest()->end_reason == nullptr; }
-  /// Why it has stopped restarting the child, which it does when three restarts in a row have failed. Else empty.
+  /// Why it has stopped restarting the child, as after three failed restarts in a row. Else empty.
   [[nodiscard]] std::string permanent_failure();
+  [[nodiscard]] std::uint64_t restart_count() const { return restart_count_; }
   void reload();
   /// Says that an engine is there or wants to be. It puts off the idle unload, or undoes it.
   void keep_loaded();
@@ -95,16 +97,17 @@ class Supervisor {
   };
 
   void run();
+  void give_up(std::string reason);
   /// From spawning one child until it has exited.
   Run run_child();
   /// Leaves the two as they are if the new child fails, or `process` null if the old one has failed too.
   void replace_while_serving(std::unique_ptr<Process>& process, std::shared_ptr<Instance>& instance);
   /// Gives how the process ended.
-  static std::string end_child(Process& process, Instance* instance, Duration grace);
+  std::string end_child(Process& process, Instance* instance, Duration grace);
   /// Ends the outgoing child if it has failed.
   void tend_outgoing();
   std::shared_ptr<Instance> start(Process& process, std::uint64_t number);
-  Report await_report(Process& process, std::uint64_t number, Report::Event event, Time& deadline);
+  Report await_report(Process& process, std::uint64_t number, Report::Event event, TimeLimit& limit);
   Ending watch(Process& process, Instance& instance);
   void log_errors(Process& process, std::uint64_t number);
   void pause_until(Time resume_at, bool until_wanted);
@@ -133,6 +136,7 @@ class Supervisor {
   std::shared_ptr<Instance> latest_;
   std::string permanent_failure_;
   std::atomic<std::uint64_t> latest_number_{0};
+  std::atomic<std::uint64_t> restart_count_{0};
   std::atomic<Time> wanted_at_{};
   std::atomic<bool> reload_asked_{false};
   std::atomic<bool> unloaded_{false};

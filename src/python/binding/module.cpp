@@ -53,7 +53,7 @@ void bind_child(nb::module_& module) {
 }
 
 void bind_log(nb::module_& module) {
-  module.def("set_log_level", log::set_level);
+  module.def("set_log_level", set_log_level);
   module.def("flush_log", log::flush, nb::call_guard<GilReleased>());
   module.def("log_failed_entry", [](std::uint32_t slot, nb::handle error) {
     static log::Limited log_failure(log::Level::error);

@@ -16,6 +16,7 @@ from dsparkd.spec import ConfigError, Spec
 
 CONTROL_FD = 3
 PROTOCOL = 1
+LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING, "error": logging.ERROR}
 
 
 def main() -> int:
@@ -30,7 +31,7 @@ def main() -> int:
     _core.die_with_worker()
     with open(CONTROL_FD, "rb", closefd=False) as control:
         load = json.loads(control.readline())
-    _send_output_to_log()
+    _send_output_to_log(load.get("log_level", "info"))
     if load.get("accepts_progress"):
         _hub.heartbeats.append(lambda: _core.report_progress(load["generation"]))
     try:
@@ -44,13 +45,15 @@ def main() -> int:
     return 0
 
 
-def _send_output_to_log() -> None:
+def _send_output_to_log(level: Any) -> None:
     # Standard output is the worker's log already, but what waits in a buffer is lost if this process is killed.
     sys.stdout = sys.stderr
-    logger = logging.getLogger("dsparkd")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    _core.set_log_level(level)
+    logging.getLogger().setLevel(LOG_LEVELS.get(level, logging.CRITICAL))
+    # A handler on the root logger would turn a drafter's own `logging.basicConfig` into nothing.
+    logging.lastResort = logging.StreamHandler()
+    # The hub's library has it log every request.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
 
 
 def _load(arguments: argparse.Namespace, load: dict[str, Any]) -> Drafter:

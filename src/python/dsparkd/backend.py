@@ -58,7 +58,8 @@ class BackendDrafter(Drafter):
             raise ConfigError(f"the backend lacks {', '.join(missing)}; add what is missing, or offer fewer modes")
         self._backend = backend
         self._sampled = False
-        self._healthy = True
+        # What the backend said when a step failed, until the worker has asked. False stays.
+        self._verdict: bool | None = None
         self._resets_due: set[int] = set()
 
     def begin_session(self, max_model_len: int, sampled: bool) -> None:
@@ -79,7 +80,11 @@ class BackendDrafter(Drafter):
             raise
 
     def healthy(self) -> bool:
-        return self._healthy
+        if self._verdict is None:
+            return bool(self._backend.healthy())
+        healthy = self._verdict
+        self._verdict = None if healthy else False
+        return healthy
 
     def stats(self) -> dict[str, Any]:
         return dict(self._backend.stats())
@@ -116,12 +121,12 @@ class BackendDrafter(Drafter):
 
     def _recover(self, batch: Batch) -> None:
         """A backend that cannot get through this counts as unhealthy, whatever it says."""
-        self._healthy = False
+        self._verdict = False
         healthy = bool(self._backend.healthy())
         self._backend.discard()
         for entry in batch.entries:
             self._backend.reset(entry.slot)
-        self._healthy = healthy
+        self._verdict = healthy
 
 
 def _signed(key: int) -> int:
