@@ -9,8 +9,9 @@
 #include <emmintrin.h>
 #endif
 
+#include "base/allowance.hpp"
+#include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "dspark/error.hpp"
 
 namespace dspark {
 namespace {
@@ -27,14 +28,6 @@ void* map_or_throw(void* at, std::size_t bytes, int protection, int flags, int f
                                   errno_text()));
   }
   return start;
-}
-
-/// Touching more than the machine has would summon the OOM killer instead of failing.
-void require_fits_machine(std::size_t bytes) {
-  const std::size_t machine_bytes = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes();
-  if (bytes <= machine_bytes) return;
-  throw ConfigError(fmt::format("the buffers need {} but this machine has {}; use fewer rows, slots or connections",
-                                mib_text(bytes), mib_text(machine_bytes)));
 }
 
 void* reserve_from_huge_page_boundary(std::size_t bytes) {
@@ -56,14 +49,32 @@ void collapse_into_huge_pages(MutableBytes memory) {
   }
 }
 
-Fd huge_page_file(std::size_t bytes) {
-  Fd file(::memfd_create("dspark-arena", MFD_CLOEXEC | MFD_HUGETLB));
-  return file && ::fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) == 0 ? std::move(file) : Fd{};
+/// From the pool of 2 MiB pages, whatever the machine's default size is.
+std::optional<Arena> huge_page_arena(std::size_t bytes) try {
+  constexpr unsigned kPagesOf2Mib = 21U << MAP_HUGE_SHIFT;
+  Fd file(::memfd_create("dspark-arena", MFD_CLOEXEC | MFD_HUGETLB | kPagesOf2Mib));
+  if (!file || ::fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) != 0) return {};
+  return adopt_arena(std::move(file));
+} catch (const ConfigError&) {
+  return {};
 }
 
 }  // namespace
 
 std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+void require_room(std::size_t bytes, std::string_view what) {
+  constexpr std::size_t kSmallBytes = std::size_t{1} << 20;
+  // For stacks, sockets and the small things that are not asked about.
+  constexpr std::size_t kReserveBytes = std::size_t{8} << 20;
+  if (bytes < kSmallBytes) return;
+  const MemoryRoom room = memory_room();
+  if (bytes + kReserveBytes <= room.bytes) return;
+  throw SettingError(
+      {"max_rows", "max_slots", "max_connections"},
+      fmt::format("{} need {} of memory but {} has {} left; give it more, or use fewer rows, slots or connections",
+                  what, mib_text(bytes + kReserveBytes), room.owner, mib_text(room.bytes)));
+}
 
 void commit(MutableBytes memory) {
   ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
@@ -86,7 +97,7 @@ Mapping Mapping::of_file(int fd, std::size_t bytes) {
 }
 
 Mapping Mapping::anonymous(std::size_t bytes) {
-  require_fits_machine(bytes);
+  require_room(bytes, "the buffers");
   Mapping mapping(map_or_throw(nullptr, bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1), bytes);
   commit(mapping.bytes());
   return mapping;
@@ -117,9 +128,9 @@ Fd make_memory_file(const char* name, std::size_t bytes) {
 }
 
 Arena make_arena(std::size_t bytes) {
-  require_fits_machine(bytes);
-  Fd file = huge_page_file(round_up(bytes, kHugePageBytes));
-  return adopt_arena(file ? std::move(file) : make_memory_file("dspark-arena", round_up(bytes, page_bytes())));
+  if (std::optional<Arena> arena = huge_page_arena(round_up(bytes, kHugePageBytes))) return std::move(*arena);
+  require_room(bytes, "the buffers");
+  return adopt_arena(make_memory_file("dspark-arena", round_up(bytes, page_bytes())));
 }
 
 Arena adopt_arena(Fd file) {

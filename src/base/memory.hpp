@@ -39,6 +39,9 @@ class Mapping {
   std::unique_ptr<std::byte, Unmap> start_{nullptr, Unmap{0}};
 };
 
+/// Throws ConfigError unless so much more can be written. Writing too much does not fail: the kernel kills the process.
+void require_room(std::size_t bytes, std::string_view what);
+
 /// Takes the page faults now, after asking for huge pages, so that no round takes them.
 void commit(MutableBytes memory);
 

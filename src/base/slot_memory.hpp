@@ -28,6 +28,8 @@ class SlotMemory {
   /// All of it if it is resident, and else nothing.
   [[nodiscard]] Bytes resident() const { return is_resident_ ? mapping_.bytes() : Bytes{}; }
 
+  void warn_if_it_cannot_fill() const;
+
   /// The slot's contents are no longer needed.
   void discard(std::size_t slot) const;
 

@@ -1,5 +1,6 @@
 #include "cli/drafter_choice.hpp"
 
+#include "base/allowance.hpp"
 #include "cli/hub.hpp"
 #include "cli/spec_options.hpp"
 
@@ -50,6 +51,8 @@ DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const
   }
 
   supervision.command = kind == "exec" ? std::vector{std::string(source)} : python_command();
+  // It polls beside the data thread.
+  supervision.spin = affordable_spin(supervision.spin, 2);
   supervision.given = spec_;
   supervision.load_timeout = load_timeout_;
   supervision.idle_unload = idle_unload_;
@@ -77,7 +80,9 @@ std::vector<std::string> DrafterChoice::python_command() const {
   if (!target_.empty()) command.push_back("--target=" + target_);
   if (!device_.empty()) command.push_back("--device=" + device_);
   if (!dtype_.empty()) command.push_back("--dtype=" + dtype_);
-  if (threads_ != 0) command.push_back(fmt::format("--threads={}", threads_));
+  // PyTorch counts the cores, and knows of no quota.
+  if (threads_ != 0 || cpu_quota())
+    command.push_back(fmt::format("--threads={}", threads_ != 0 ? threads_ : usable_cores()));
   return command;
 }
 

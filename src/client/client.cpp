@@ -1,5 +1,6 @@
 #include "dspark/client.hpp"
 
+#include "base/allowance.hpp"
 #include "client/background_thread.hpp"
 #include "client/driver.hpp"
 #include "client/offer_fetcher.hpp"
@@ -65,6 +66,7 @@ struct Client::Parts {
   };
 
   explicit Parts(const ClientOptions& given) : options(given) {
+    options.spin = std::chrono::ceil<microseconds>(affordable_spin(given.spin, 1));
     if (options.ask_for_spec) {
       fetcher.emplace(options.endpoint, options.key_file, options.connect_timeout,
                       [given](const protocol::Offer& offer) {

@@ -11,7 +11,9 @@ class RowRing {
   explicit RowRing(const Geometry& geometry)
       : window_(geometry.window),
         row_bytes_(geometry.row_bytes()),
-        memory_(geometry.max_slots, window_ * row_bytes_, SlotMemory::Layout::plain) {}
+        memory_(geometry.max_slots, window_ * row_bytes_, SlotMemory::Layout::plain) {
+    memory_.warn_if_it_cannot_fill();
+  }
 
   void store(const Entry& entry, Bytes batch_rows) {
     for (std::uint32_t i = 0; i < entry.row_count; ++i) {

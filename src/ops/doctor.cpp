@@ -6,8 +6,10 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/allowance.hpp"
 #include "base/memory.hpp"
 #include "base/text.hpp"
+#include "dspark/error.hpp"
 #include "transport/tcp/uring.hpp"
 
 namespace dspark::ops {
@@ -63,6 +65,25 @@ std::string serving_device(const std::vector<RdmaPort>& ports, const std::option
     if (address && std::ranges::count(port.gids, *address, &transport::GidEntry::gid) > 0) return port.device;
   }
   return ports.empty() ? "" : ports.front().device;
+}
+
+Finding examine_memory(std::size_t locked_bytes) {
+  const MemoryRoom room = memory_room();
+  const std::string detail =
+      fmt::format("the buffers take {}, and {} has {} left", mib_text(locked_bytes), room.owner, mib_text(room.bytes));
+  try {
+    require_room(locked_bytes, "the buffers");
+    return {"memory", Verdict::ok, detail, ""};
+  } catch (const ConfigError& error) {
+    return {"memory", Verdict::fail, detail, error.what()};
+  }
+}
+
+Finding examine_cpu_quota() {
+  const std::optional<double> quota = cpu_quota();
+  return judge("CPU quota", !quota || *quota > 2, quota ? fmt::format("{:.2f} cores", *quota) : "none",
+               "allow over two cores, or pin it to cores of its own; the worker and its child must sleep between "
+               "rounds otherwise");
 }
 
 /// Tries it, because a privileged process may lock more than its limit says.
@@ -137,9 +158,11 @@ std::vector<Finding> examine_machine(const std::optional<transport::Ip>& address
     findings.push_back(judge("rdma_cm", std::filesystem::exists("/dev/infiniband/rdma_cm"),
                              "rdma:// needs /dev/infiniband/rdma_cm", "modprobe rdma_ucm"));
   }
+  findings.push_back(examine_memory(locked_bytes));
+  if (findings.back().verdict == Verdict::ok) findings.push_back(examine_memlock(locked_bytes, !ports.empty()));
   findings.insert(findings.end(),
-                  {examine_memlock(locked_bytes, !ports.empty()), examine_io_uring(), examine_huge_pages(locked_bytes),
-                   examine_numa(serving_device(ports, address)), examine_governor()});
+                  {examine_io_uring(), examine_huge_pages(locked_bytes), examine_numa(serving_device(ports, address)),
+                   examine_governor(), examine_cpu_quota()});
   return findings;
 }
 

@@ -33,7 +33,16 @@ def doctor(tmp_path):
 def test_no_device_is_a_warning(doctor):
     status, findings = doctor()
     assert status == 0
-    assert list(findings) == ["devices", "memlock", "io_uring", "huge pages", "NUMA", "CPU governor"]
+    assert list(findings) == [
+        "devices",
+        "memory",
+        "memlock",
+        "io_uring",
+        "huge pages",
+        "NUMA",
+        "CPU governor",
+        "CPU quota",
+    ]
     assert findings["devices"]["verdict"] == "warn"
 
 

@@ -17,7 +17,7 @@ CANNOT_RUN_HERE = 77
 pytestmark = pytest.mark.timeout(LIMIT_S + 300)
 
 
-def run_pytest(where, paths):
+def run_pytest(where, paths, **guest):
     if not (BUILD / "rdma_engine").exists():
         pytest.skip("this build has no RDMA")
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("DSPARK_")]
@@ -28,7 +28,7 @@ def run_pytest(where, paths):
         [ROOT / "scripts" / "roce-vm", *where, "env", *settings, *with_host, *inner, *paths],
         cwd=ROOT,
         # Two virtual cores wait for each other on a busy machine.
-        env={**os.environ, "ROCE_VM_CPUS": "1", "ROCE_VM_TIMEOUT": str(LIMIT_S)},
+        env={**os.environ, "ROCE_VM_CPUS": "1", "ROCE_VM_TIMEOUT": str(LIMIT_S), **guest},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -45,4 +45,5 @@ def test_traffic_on_a_real_device_or_else_in_the_guest():
 
 
 def test_faults_in_the_guest():
-    run_pytest([], ["tests/rdma/guest"])
+    gigabyte_pages = {"ROCE_VM_CPU": "qemu64,+pdpe1gb", "ROCE_VM_BOOT": "default_hugepagesz=1G hugepages=1"}
+    run_pytest([], ["tests/rdma/guest"], ROCE_VM_MEM="4G", **gigabyte_pages)

@@ -1,5 +1,6 @@
 #include "transport/server/network_transport.hpp"
 
+#include "base/allowance.hpp"
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
 #include "transport/medium.hpp"
@@ -83,7 +84,7 @@ NetworkTransport::NetworkTransport(NetworkOptions options, const Service& servic
       key_(Key::load(options_.key_file)),
       acceptors_(make_acceptors(options_)),
       handover_(options_.max_connections),
-      poller_(handover_, acceptors_, options_.spin) {}
+      poller_(handover_, acceptors_, affordable_spin(options_.spin, 1)) {}
 
 std::size_t NetworkTransport::arena_bytes(MessageLimits limits) const {
   return options_.max_connections * buffer_bytes(limits.request_bytes);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "base/memory.hpp"
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
 
@@ -16,6 +17,7 @@ constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 }  // namespace
 
 Buffer::Buffer(std::size_t bytes) {
+  require_room(bytes, "the drafter's next weights or buffers");
   const bool huge = bytes >= kHugePageBytes;
   void* memory = nullptr;
   if (posix_memalign(&memory, huge ? kHugePageBytes : kCacheLineBytes, std::max(bytes, kCacheLineBytes)) != 0) {

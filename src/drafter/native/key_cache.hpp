@@ -27,7 +27,9 @@ class KeyCache {
         head_dim_(model.head_dim),
         window_(geometry.window),
         memory_(geometry.max_slots, layers_ * heads_ * 2 * window_ * head_dim_ * sizeof(float),
-                SlotMemory::Layout::plain) {}
+                SlotMemory::Layout::plain) {
+    memory_.warn_if_it_cannot_fill();
+  }
 
   void reset(std::size_t slot) const { memory_.discard(slot); }
 

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <vector>
 
+#include "base/allowance.hpp"
 #include "base/clock.hpp"
 #include "base/log.hpp"
 #include "base/setting_error.hpp"

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <hwy/cache_control.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <chrono>
@@ -48,12 +47,6 @@ class FlushDenormals {
 };
 
 }  // namespace
-
-unsigned usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return static_cast<unsigned>(CPU_COUNT(&cores));
-  return std::max(1U, std::thread::hardware_concurrency());
-}
 
 ThreadPool::ThreadPool(unsigned threads) {
   try {

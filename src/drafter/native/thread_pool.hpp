@@ -10,9 +10,6 @@
 
 namespace dspark::native {
 
-/// How many cores this process may run on.
-unsigned usable_cores();
-
 /// Threads that share out numbered tasks. They spin across the gaps inside a step and sleep between steps.
 ///
 /// `run` waits for tasks and not for threads, so a thread that is slow to wake delays nobody.
