@@ -21,8 +21,8 @@ struct SchemeInfo {
   std::string_view name;
   /// An endpoint without a scheme tries those above 0, from the highest down.
   int preference = 0;
-  /// Its handshake runs over TCP, so only an echo shows that the medium itself carries anything.
-  bool needs_echo = false;
+  /// Its handshake does not show that the path carries full packets, so an endpoint without a scheme sends one first.
+  bool needs_probe = false;
   /// A HELLO closes the connection of this scheme that held the session before.
   bool hello_closes_previous = false;
   /// If set, an endpoint without a scheme tries it only where this is true.

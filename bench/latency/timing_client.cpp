@@ -41,7 +41,7 @@ class BareClient {
   BareClient(const std::string& url, const Shape& shape) : spec_(shape.spec), shape_(shape) {
     const auto endpoint = transport::Endpoint::parse(url);
     const transport::Deadline deadline{Clock::now() + 10s};
-    socket_ = transport::connect_socket(endpoint, deadline);
+    socket_ = transport::connect_socket(endpoint, endpoint.worker.resolve().front(), deadline);
     if (endpoint.scheme == Scheme::o1tcp) {
       const MessageLimits limits = client::link_shape(spec_.geometry, {}).limits;
       shake_hands(socket_, make_hello(transport::ofl::Backend::tcp, protocol::kServiceName, limits, {}), deadline);

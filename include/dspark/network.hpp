@@ -28,6 +28,8 @@ struct NetworkOptions {
   std::chrono::milliseconds spin{500};
   /// A shared secret, without which no peer is served. Empty for none.
   std::string key_file = {};
+  /// Of RDMA packets, 0 to 15.
+  std::uint8_t service_level = 0;
 };
 
 }  // namespace dspark

@@ -13,6 +13,7 @@
 #include "protocol/spec_json.hpp"
 #include "server/exit.hpp"
 #include "transport/server/network_transport.hpp"
+#include "transport/wire/priority.hpp"
 #include "worker/worker.hpp"
 
 namespace dspark::cli {
@@ -133,6 +134,7 @@ class Serve final : public Command {
     flags.text("--rdma-device", "NAME", network.rdma_device, "The device that must carry the listen address");
     flags.number("--gid-index", network.gid_index, "The GID that must carry the listen address");
     flags.number("--traffic-class", network.traffic_class, "Of RDMA packets");
+    flags.number("--service-level", network.service_level, "Of RDMA packets", 0, transport::kMaxServiceLevel);
     flags.choice("--tcp-io", network.tcp_io,
                  {{"auto", TcpIo::automatic}, {"uring", TcpIo::uring}, {"sockets", TcpIo::sockets}},
                  "auto takes io_uring from 11 connections on, where it is faster");

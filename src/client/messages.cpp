@@ -6,18 +6,28 @@
 #include "protocol/step.hpp"
 
 namespace dspark::client {
+namespace {
+
+struct LongPing {
+  protocol::Header header{.op = protocol::Op::ping, .body_bytes = sizeof body};
+  std::array<std::byte, 4096 - sizeof(protocol::Header)> body{};
+};
+constexpr LongPing kProbe;
+
+}  // namespace
 
 transport::LinkShape link_shape(const Geometry& geometry, Bytes resident_rows) {
   return {protocol::kServiceName,
           {protocol::request_limit_bytes(geometry), protocol::reply_limit_bytes(geometry)},
           protocol::max_step_prefix_bytes(geometry.max_slots),
           resident_rows,
-          geometry.max_slots};
+          geometry.max_slots,
+          bytes_of(kProbe)};
 }
 
 transport::LinkShape small_link_shape() {
   constexpr std::uint32_t kRequestBytes = 4 << 10, kReplyBytes = 64 << 10;
-  return {protocol::kServiceName, {kRequestBytes, kReplyBytes}, kRequestBytes, {}, 0};
+  return {protocol::kServiceName, {kRequestBytes, kReplyBytes}, kRequestBytes, {}, 0, bytes_of(kProbe)};
 }
 
 std::optional<protocol::Header> reply_header(Bytes reply, const protocol::Header& request) {

@@ -32,6 +32,10 @@ Finding judge(std::string subject, bool good, std::string detail, std::string fi
 
 void examine_port(const RdmaPort& port, std::vector<Finding>& findings) {
   const std::string name = fmt::format("{} port {}", port.device, port.number);
+  if (port.is_iwarp) {
+    return findings.push_back({"port type", Verdict::warn, name + " is iWARP, which is not supported",
+                               "switch the card to RoCE, or use TCP"});
+  }
   findings.push_back(
       judge("port state", port.active, fmt::format("{} is {}", name, port.active ? "active" : "down"),
             port.is_ethernet ? "bring its network interface up" : "check the cable and the subnet manager"));
@@ -48,9 +52,9 @@ Finding examine_address(const std::vector<RdmaPort>& ports, const transport::Ip&
     const auto [port, entry] = transport::choose_gid(ports, address, {}, {});
     return {"address", Verdict::ok, fmt::format("it is GID {} of {} port {}", entry.index, port.device, port.number)};
   } catch (const transport::GidError& error) {
-    if (std::ranges::all_of(ports, &RdmaPort::is_roce)) return {"address", Verdict::fail, error.cause, error.fix};
-    return {"address", Verdict::warn, error.cause,
-            "connect with rdma:// on iWARP and InfiniBand, the latter at its IPoIB address"};
+    if (std::ranges::none_of(ports, &RdmaPort::is_infiniband))
+      return {"address", Verdict::fail, error.cause, error.fix};
+    return {"address", Verdict::warn, error.cause, "connect with rdma:// on InfiniBand, at its IPoIB address"};
   }
 }
 

@@ -119,7 +119,7 @@ def test_failing_to_lock_memory_is_one_warning():
     )
     prefix = ["setpriv", "--bounding-set=-ipc_lock"] if can_drop else []
     limit = lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (1 << 16, 1 << 16))  # noqa: E731
-    with Worker("--rdma", "off", prefix=prefix, preexec_fn=limit) as worker, worker.session():
+    with Worker("--drafter=hash", "--rdma", "off", prefix=prefix, preexec_fn=limit) as worker, worker.session():
         pass
     [warning] = [line for line in worker.log.splitlines() if "warning" in line]
     assert "LimitMEMLOCK" in warning

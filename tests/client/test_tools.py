@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from support import wire
+from support import needs, wire
 from support.worker import BUILD, DSPARKD, PATIENCE_S, SMALL, Worker, run
 
 TOOLS = ["probe", "bench", "hammer"]
@@ -230,3 +230,12 @@ def test_hammer_does_not_pass_a_worker_that_went_away():
     assert (hammer.returncode, report["verdict"]) == (1, "worker_lost")
     assert report["rounds_checked"] >= 2
     assert "refused" in report["error"]
+
+
+def test_of_a_names_addresses_the_one_that_answered_gives_the_error(tmp_path):
+    (tmp_path / "hosts").write_text("127.0.0.1 worker\n2001:db8::1 worker\n")
+    script = 'mount --bind "$0" /etc/hosts && ip link set lo up && exec "$@"'
+    alone = [*needs.mount_namespace(), "--net", "sh", "-c", script, tmp_path / "hosts"]
+    done = subprocess.run([*alone, DSPARKD, "probe", "tcp://worker:1"], capture_output=True, text=True, check=False)
+    assert "Connection refused (is the worker running there?) at 127.0.0.1:1" in done.stderr
+    assert "unreachable" not in done.stderr

@@ -97,6 +97,6 @@ def test_a_peer_that_never_reads_holds_up_nobody_and_is_dropped():
             engine.decode(20)
         busy_before = [process.cpu_seconds(worker.process.pid) for worker in workers]
         for worker, engine, before in zip(workers, engines, busy_before, strict=True):
-            worker.wait_for_log("o1tcp://.* ended: a frame took more than 10 s")
+            worker.wait_for_log("o1tcp://.* ended: the peer stalled for 10 s")
             assert process.cpu_seconds(worker.process.pid) - before < 1
             engine.decode(20)

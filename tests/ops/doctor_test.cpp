@@ -51,13 +51,14 @@ TEST_F(Doctor, FailsAnAddressThatHasOnlyRoceV1) {
             "fail address: enable RoCE v2 on the device\n");
 }
 
-TEST_F(Doctor, PointsInfinibandAndIwarpToRdmaCm) {
+TEST_F(Doctor, PointsInfinibandToRdmaCmAndRefusesIwarp) {
   port.gids = {{0, GidType::infiniband, kLinkLocal}};
-  for (const bool iwarp : {false, true}) {
-    port.is_ethernet = port.is_iwarp = iwarp;
-    EXPECT_EQ(complaints(),
-              "warn address: connect with rdma:// on iWARP and InfiniBand, the latter at its IPoIB address\n");
-  }
+  port.is_ethernet = false;
+  EXPECT_EQ(complaints(), "warn address: connect with rdma:// on InfiniBand, at its IPoIB address\n");
+  port.is_ethernet = port.is_iwarp = true;
+  EXPECT_EQ(
+      complaints(),
+      "warn port type: switch the card to RoCE, or use TCP\nfail address: use an address of the RDMA interface\n");
 }
 
 }  // namespace

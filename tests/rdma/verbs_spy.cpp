@@ -1,6 +1,7 @@
 // Preloaded into a process, watches it use the real verbs. At exit it prints its counts on standard error.
 //
 // With VERBS_SPY_ARM_DELAY_MS set, arming a completion queue takes that long, so that completions land just before.
+// With VERBS_SPY_NO_INLINE set, the device grants as little inline data as it can, whatever is asked for.
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <poll.h>
@@ -17,13 +18,15 @@ struct Counts {
   std::atomic<long> sends, inline_sends, signalled_sends, send_calls, receives;
   /// The poll after arming found a completion; a thread slept after arming and before that poll.
   std::atomic<long> late_completions, blind_sleeps;
+  /// Of the last path that a queue pair was given.
+  std::atomic<long> service_level;
 
   ~Counts() {
     std::fprintf(stderr,
                  "spy: {\"sends\": %ld, \"inline_sends\": %ld, \"signalled_sends\": %ld, \"send_calls\": %ld, "
-                 "\"receives\": %ld, \"late_completions\": %ld, \"blind_sleeps\": %ld}\n",
+                 "\"receives\": %ld, \"late_completions\": %ld, \"blind_sleeps\": %ld, \"service_level\": %ld}\n",
                  sends.load(), inline_sends.load(), signalled_sends.load(), send_calls.load(), receives.load(),
-                 late_completions.load(), blind_sleeps.load());
+                 late_completions.load(), blind_sleeps.load(), service_level.load());
   }
 } counts;
 
@@ -73,6 +76,16 @@ extern "C" ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
     context->ops.poll_cq = poll_cq;
   }
   return reinterpret_cast<decltype(&ibv_create_comp_channel)>(::dlsym(RTLD_NEXT, __func__))(context);
+}
+
+extern "C" ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  if (::secure_getenv("VERBS_SPY_NO_INLINE") != nullptr) qp_init_attr->cap.max_inline_data = 0;
+  return reinterpret_cast<decltype(&ibv_create_qp)>(::dlsym(RTLD_NEXT, __func__))(pd, qp_init_attr);
+}
+
+extern "C" int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  if ((attr_mask & IBV_QP_AV) != 0) counts.service_level = attr->ah_attr.sl;
+  return reinterpret_cast<decltype(&ibv_modify_qp)>(::dlsym(RTLD_NEXT, __func__))(qp, attr, attr_mask);
 }
 
 extern "C" int ppoll(pollfd* fds, nfds_t nfds, const timespec* timeout, const sigset_t* ss) {

@@ -76,8 +76,18 @@ def test_five_seconds_to_greet_ten_for_a_frame_and_no_limit_when_idle(io):
         stuck.sock.settimeout(PATIENCE_S)
         assert is_closed(stuck.sock)
         assert time.monotonic() - began >= 10
-        worker.wait_for_log(r"within 5 s[\s\S]*more than 10 s")
+        worker.wait_for_log(r"within 5 s[\s\S]*stalled for 10 s")
         assert idle.call(PING) == PING
+
+
+def test_a_frame_that_keeps_moving_may_take_any_time():
+    frame = struct.pack("<I", 32) + PING
+    with Worker() as worker, closing(worker.connect()) as slow:
+        assert slow.call(PING) == PING
+        for at in range(0, len(frame), 9):
+            time.sleep(3.6 if at else 0)
+            slow.sock.sendall(frame[at : at + 9])
+        assert slow.read(len(frame)) == frame
 
 
 @pytest.mark.parametrize("greeted", [False, True])

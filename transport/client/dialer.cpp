@@ -7,9 +7,13 @@
 namespace dspark::transport {
 namespace {
 
-void require_echo(Link& link, const Deadline& deadline) {
-  constexpr std::uint64_t kPayload = 0;
-  link.call({.op = ofl::kEchoOp, .prefix = bytes_of(kPayload)}, deadline);
+void require_full_packets(Link& link, Bytes probe, const Deadline& deadline) try {
+  // Limits that are too small for it also keep the link's own packets small.
+  if (probe.size() > std::min(link.limits().request_bytes, link.limits().reply_bytes)) return;
+  link.call({.op = ofl::kEchoOp, .prefix = probe}, deadline);
+} catch (const std::runtime_error& error) {
+  throw std::runtime_error(
+      fmt::format("it connects, but a full packet does not pass ({}); check the MTU of the switches", error.what()));
 }
 
 }  // namespace
@@ -30,6 +34,7 @@ Dialer::Dialer(std::string_view endpoint, const LinkShape& shape, std::shared_pt
 }
 
 Dialed Dialer::dial(Duration timeout, int cancel_fd) {
+  const std::vector<SocketAddress> addresses = endpoint_.worker.resolve();
   std::string failures;
   for (const Route& route : routes_) {
     if (!endpoint_.scheme && route.scheme.may_reach != nullptr && !route.scheme.may_reach(endpoint_)) continue;
@@ -37,14 +42,37 @@ Dialed Dialer::dial(Duration timeout, int cancel_fd) {
     // A fabric that swallows packets must not hold up the fallback for long.
     const Duration share = &route == &routes_.back() ? timeout : timeout / 5;
     try {
-      auto link = route.factory->dial(route.scheme.id, {Clock::now() + share, cancel_fd});
-      if (route.scheme.needs_echo && !endpoint_.scheme) require_echo(*link, {Clock::now() + share, cancel_fd});
-      return {std::move(link), failures.empty() ? name : fmt::format("{} ({})", name, failures)};
+      return {dial_each(route, addresses, share, cancel_fd),
+              failures.empty() ? name : fmt::format("{} ({})", name, failures)};
     } catch (const std::runtime_error& error) {
       failures += fmt::format("{}{}: {}", failures.empty() ? "" : "; ", name, error.what());
     }
   }
   throw std::runtime_error(failures);
+}
+
+std::unique_ptr<Link> Dialer::dial_each(const Route& route, const std::vector<SocketAddress>& addresses,
+                                        Duration timeout, int cancel_fd) const {
+  const Time deadline = Clock::now() + timeout;
+  std::string failures;
+  std::string no_route;
+  auto left = std::ssize(addresses);
+  for (const SocketAddress& address : addresses) {
+    // An address that drops packets must leave time for those after it.
+    const Duration share = (deadline - Clock::now()) / left--;
+    try {
+      auto link = route.factory->dial(route.scheme.id, address, {Clock::now() + share, cancel_fd});
+      if (route.scheme.needs_probe && !endpoint_.scheme)
+        require_full_packets(*link, shape_.probe, {Clock::now() + share, cancel_fd});
+      return link;
+    } catch (const NoRoute& error) {
+      no_route = error.what();
+    } catch (const std::runtime_error& error) {
+      failures += fmt::format("{}{}{}", failures.empty() ? "" : ", and ", error.what(),
+                              addresses.size() > 1 ? " at " + address.text() : "");
+    }
+  }
+  throw std::runtime_error(failures.empty() ? no_route : failures);
 }
 
 }  // namespace dspark::transport

@@ -28,6 +28,10 @@ class Dialer {
     std::shared_ptr<LinkFactory> factory;
   };
 
+  /// The first link that works. What it throws leaves out addresses that have no route, unless none has one.
+  [[nodiscard]] std::unique_ptr<Link> dial_each(const Route& route, const std::vector<SocketAddress>& addresses,
+                                                Duration timeout, int cancel_fd) const;
+
   Endpoint endpoint_;
   LinkShape shape_;
   /// In the order in which they are tried.

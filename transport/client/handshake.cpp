@@ -18,18 +18,12 @@ int try_connect(int fd, const Endpoint& endpoint, const SocketAddress& address, 
   return error == 0 && SocketAddress::local_of(fd).text() == address.text() ? ECONNREFUSED : error;
 }
 
-Socket connect_in_clear(const Endpoint& endpoint, const Deadline& deadline) {
-  int error = 0;
-  const std::vector<SocketAddress> addresses = endpoint.worker.resolve();
-  auto left = std::ssize(addresses);
-  for (const SocketAddress& address : addresses) {
-    // An address that drops packets must leave time for those after it.
-    const Time now = Clock::now();
-    const Deadline share{now + (deadline.at - now) / left--, deadline.cancel_fd};
-    Fd fd(::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    error = fd ? try_connect(fd.get(), endpoint, address, share) : errno;
-    if (error == 0) return Socket(std::move(fd));
-  }
+Socket connect_in_clear(const Endpoint& endpoint, const SocketAddress& worker, const Deadline& deadline) {
+  Fd fd(::socket(worker.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int error = fd ? try_connect(fd.get(), endpoint, worker, deadline) : errno;
+  if (error == 0) return Socket(std::move(fd));
+  if (error == ENETUNREACH || error == EADDRNOTAVAIL || error == EAFNOSUPPORT || error == EINVAL)
+    throw NoRoute(errno_text(error));
   throw std::runtime_error(errno_text(error) + (error == ECONNREFUSED ? " (is the worker running there?)" : ""));
 }
 
@@ -47,10 +41,10 @@ bool prove_key(const Socket& socket, const Deadline& deadline) {
 
 }  // namespace
 
-Socket connect_socket(const Endpoint& endpoint, const Deadline& deadline) {
-  if (!endpoint.key) return connect_in_clear(endpoint, deadline);
+Socket connect_socket(const Endpoint& endpoint, const SocketAddress& worker, const Deadline& deadline) {
+  if (!endpoint.key) return connect_in_clear(endpoint, worker, deadline);
   for (std::size_t secret = 0; secret < endpoint.key->secret_count(); ++secret) {
-    Socket socket = connect_in_clear(endpoint, deadline);
+    Socket socket = connect_in_clear(endpoint, worker, deadline);
     if (socket.secure(endpoint.key->connect(socket.fd(), secret)) && prove_key(socket, deadline)) return socket;
   }
   throw std::runtime_error("the worker has another key, or none; give both the same key file");

@@ -28,6 +28,8 @@ struct LinkShape {
   /// All pieces lie in here, and RDMA registers it once. If it is empty they may lie anywhere, and RDMA copies them.
   Bytes piece_memory;
   std::size_t max_pieces = 0;
+  /// A request that changes nothing and fills an RDMA packet, of 4096 bytes.
+  Bytes probe = {};
 };
 
 struct Call {

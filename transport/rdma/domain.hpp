@@ -45,7 +45,10 @@ class Domains {
  public:
   explicit Domains(std::vector<MutableBytes> buffers) : buffers_(std::move(buffers)) {}
 
-  /// Both throw std::runtime_error.
+  [[nodiscard]] bool empty() const { return domains_.empty(); }
+
+  /// These three throw std::runtime_error. The first registers the buffers, and lets go of them again.
+  void try_out(std::string_view name) const { const Domain trial(name, buffers_); }
   std::shared_ptr<const Domain> named(std::string_view name);
   /// `choose_gid` on the tables as they are now, since a link flap or an address change moves GIDs.
   GidChoice find_gid(const Ip& ip, std::string_view device, std::optional<std::uint32_t> index);

@@ -54,6 +54,15 @@ bool has_routable_gid(const std::vector<RdmaPort>& ports) {
   return std::ranges::any_of(ports, [&](const RdmaPort& port) { return std::ranges::any_of(port.gids, is_routable); });
 }
 
+std::set<std::string> usable_devices(const std::vector<RdmaPort>& ports, std::string_view device) {
+  std::set<std::string> devices;
+  for (const RdmaPort& port : ports) {
+    const bool usable = port.active && (port.is_infiniband() || has_routable_gid({port}));
+    if (usable && (device.empty() || device == port.device)) devices.insert(port.device);
+  }
+  return devices;
+}
+
 std::string describe_gids(const std::vector<RdmaPort>& ports) {
   static constexpr std::array<std::string_view, 3> kTypeNames = {"InfiniBand", "RoCE v1", "RoCE v2"};
   std::string table;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <stdexcept>
 
 #include "transport/wire/address.hpp"
@@ -24,10 +25,11 @@ struct RdmaPort {
   std::uint32_t mtu_bytes = 0;
   /// Only the entries in use, so indices may have holes.
   std::vector<GidEntry> gids;
-  /// It is Ethernet too, but finds its peers without GIDs.
+  /// It is Ethernet too, but cannot be served: its listener would need the TCP port that the worker has.
   bool is_iwarp = false;
 
   [[nodiscard]] bool is_roce() const { return is_ethernet && !is_iwarp; }
+  [[nodiscard]] bool is_infiniband() const { return !is_ethernet; }
 };
 
 /// The ports of this machine as they are now. Throws std::runtime_error if there are none.
@@ -55,6 +57,9 @@ GidChoice choose_gid(const std::vector<RdmaPort>& ports, const Ip& ip, std::stri
 
 /// Whether some port has a RoCE v2 GID that is not link-local, as a worker on a wildcard address needs.
 bool has_routable_gid(const std::vector<RdmaPort>& ports);
+
+/// The devices with an active port that a peer could reach a wildcard address through. Only `device`, if it is given.
+std::set<std::string> usable_devices(const std::vector<RdmaPort>& ports, std::string_view device);
 
 /// A line for each entry, each with a line break in front.
 std::string describe_gids(const std::vector<RdmaPort>& ports);

@@ -9,15 +9,15 @@ namespace dspark::transport {
 namespace {
 
 constexpr std::array<SchemeInfo, 2> kRdmaSchemes = {{
-    {.id = Scheme::o1rdma, .name = "o1rdma", .preference = 20, .needs_echo = true},
-    {.id = Scheme::rdma, .name = "rdma", .preference = 30},
+    {.id = Scheme::o1rdma, .name = "o1rdma", .preference = 20, .needs_probe = true},
+    {.id = Scheme::rdma, .name = "rdma", .preference = 30, .needs_probe = true},
 }};
 
 /// Applies the `rdma` option: RDMA is off, or served where it works, or must work.
 class OptionalRdma final : public Acceptor {
  public:
   explicit OptionalRdma(const NetworkOptions& options)
-      : required_(options.rdma == RdmaUse::require || !options.rdma_device.empty() || options.gid_index),
+      : required_(requires_rdma(options)),
         verbs_(options.rdma == RdmaUse::off ? nullptr : make_verbs_acceptor(options)) {}
 
   void open(MessageLimits limits, const std::vector<MutableBytes>& buffers) override {

@@ -8,6 +8,10 @@
 
 namespace dspark::transport {
 
+inline bool requires_rdma(const NetworkOptions& options) {
+  return options.rdma == RdmaUse::require || !options.rdma_device.empty() || options.gid_index;
+}
+
 /// Its `offer` throws std::runtime_error with the reason if no scheme works on the address.
 std::unique_ptr<Acceptor> make_verbs_acceptor(const NetworkOptions& options);
 

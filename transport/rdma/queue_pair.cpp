@@ -42,14 +42,14 @@ QueuePair::QueuePair(std::shared_ptr<const Domain> domain, std::size_t max_gathe
 }
 
 void QueuePair::create(std::size_t max_gather) {
-  // Devices do not say how much they can inline; they only refuse.
+  // Devices do not say how much they can inline; they refuse, or say what they have granted.
   for (const std::uint32_t inline_bytes : {512U, 256U, 64U, 0U}) {
     ibv_qp_init_attr attributes{};
     attributes.send_cq = attributes.recv_cq = completions_.get();
     attributes.qp_type = IBV_QPT_RC;
     attributes.cap = {kSendDepth, kReceiveDepth, static_cast<std::uint32_t>(max_gather), 1, inline_bytes};
     pair_.reset(rdma_core().ibv_create_qp(domain_->get(), &attributes));
-    max_inline_bytes_ = inline_bytes;
+    max_inline_bytes_ = attributes.cap.max_inline_data;
     if (pair_) return;
   }
   check(-1, "ibv_create_qp");
@@ -80,7 +80,7 @@ ofl::QueuePairAddress QueuePair::bind(const GidChoice& local, unsigned remote_ac
   return address_;
 }
 
-void QueuePair::connect(const ofl::QueuePairAddress& peer, std::uint8_t traffic_class) {
+void QueuePair::connect(const ofl::QueuePairAddress& peer, Priority priority) {
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_RTR;
   attributes.path_mtu = common_mtu(peer.mtu);
@@ -90,7 +90,8 @@ void QueuePair::connect(const ofl::QueuePairAddress& peer, std::uint8_t traffic_
   attributes.min_rnr_timer = kRnrTimer;
   attributes.ah_attr.is_global = 1;
   attributes.ah_attr.port_num = port_;
-  attributes.ah_attr.grh = {std::bit_cast<ibv_gid>(peer.gid), 0, gid_index_, kHopLimit, traffic_class};
+  attributes.ah_attr.grh = {std::bit_cast<ibv_gid>(peer.gid), 0, gid_index_, kHopLimit, priority.traffic_class};
+  attributes.ah_attr.sl = priority.service_level;
   modify(attributes,
          IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
              IBV_QP_MIN_RNR_TIMER,
@@ -113,13 +114,13 @@ void QueuePair::bind(rdma_cm_id& id) {
   address_.mtu = active_mtu(id.verbs, id.port_num);
 }
 
-void QueuePair::connect(rdma_cm_id& id, std::uint32_t peer_mtu, std::uint8_t traffic_class) {
+void QueuePair::connect(rdma_cm_id& id, std::uint32_t peer_mtu, Priority priority) {
   bind(id);  // Again, since only now is the path's partition known.
-  // What iWARP has no use for is not in the masks.
   Transition receive = transition_to(IBV_QPS_RTR, id);
   receive.attributes.path_mtu = std::min(receive.attributes.path_mtu, common_mtu(peer_mtu));
   receive.attributes.min_rnr_timer = kRnrTimer;  // In place of 655 ms.
-  if (traffic_class != 0) receive.attributes.ah_attr.grh.traffic_class = traffic_class;
+  if (priority.traffic_class != 0) receive.attributes.ah_attr.grh.traffic_class = priority.traffic_class;
+  if (priority.service_level != 0) receive.attributes.ah_attr.sl = priority.service_level;
   modify(receive.attributes, receive.mask, "finding a path to the peer");
 
   Transition send = transition_to(IBV_QPS_RTS, id);

@@ -5,6 +5,7 @@
 #include "transport/rdma/domain.hpp"
 #include "transport/rdma/gid_table.hpp"
 #include "transport/wire/ofl.hpp"
+#include "transport/wire/priority.hpp"
 
 namespace dspark::transport {
 
@@ -15,11 +16,11 @@ class QueuePair {
 
   /// For o1rdma://. Binds it to a port, and gives what the peer must know.
   ofl::QueuePairAddress bind(const GidChoice& local, unsigned remote_access);
-  void connect(const ofl::QueuePairAddress& peer, std::uint8_t traffic_class);
+  void connect(const ofl::QueuePairAddress& peer, Priority priority);
 
-  /// For rdma://. The same two steps, along the path that librdmacm has found. A traffic class of 0 keeps the path's.
+  /// For rdma://. The same two steps, along the path that librdmacm has found.
   void bind(rdma_cm_id& id);
-  void connect(rdma_cm_id& id, std::uint32_t peer_mtu, std::uint8_t traffic_class);
+  void connect(rdma_cm_id& id, std::uint32_t peer_mtu, Priority priority);
   [[nodiscard]] std::uint32_t number() const { return pair_->qp_num; }
   /// The port's, as an ibv_mtu. Known once it is bound.
   [[nodiscard]] std::uint32_t mtu() const { return address_.mtu; }

@@ -24,24 +24,25 @@ class VerbsAcceptor final : public Acceptor {
 
   Offer offer(const SocketAddress& address) override {
     const std::vector<RdmaPort> ports = list_rdma_ports();
+    if (address.is_wildcard()) register_for_wildcard(ports);
+    std::vector<Scheme> schemes;
     try {
       register_for_ofl(ports, address);
+      schemes.push_back(Scheme::o1rdma);
     } catch (const std::runtime_error& error) {
-      // Only InfiniBand and iWARP can do without a GID for the address.
-      if (options_.gid_index || address.is_loopback() || std::ranges::all_of(ports, &RdmaPort::is_roce)) throw;
-      listeners_.push_back({address, listen(address)});
-      next_survey_ = Clock::now() + kSurveyInterval;
+      // Only InfiniBand can do without a GID for the address.
+      if (options_.gid_index || address.is_loopback() || std::ranges::none_of(ports, &RdmaPort::is_infiniband)) throw;
       log::info("o1rdma:// is not served on {}: {}", address.text(), error.what());
-      return {{Scheme::rdma}, true};
     }
-    next_survey_ = Clock::now() + kSurveyInterval;
     try {
       listeners_.push_back({address, listen(address)});
-      return {{Scheme::o1rdma, Scheme::rdma}, true};
+      schemes.push_back(Scheme::rdma);
     } catch (const std::runtime_error& error) {
+      if (schemes.empty()) throw;
       log::warn("rdma:// is not served on {}: {}", address.text(), error.what());
-      return {{Scheme::o1rdma}, true};
     }
+    next_survey_ = Clock::now() + kSurveyInterval;
+    return {schemes, !domains_.empty()};
   }
 
   std::unique_ptr<Connection> accept(const GreetedPeer& peer) override {
@@ -53,7 +54,7 @@ class VerbsAcceptor final : public Acceptor {
     const GidChoice local =
         domains_.find_gid(SocketAddress::local_of(peer.socket->fd()).ip(), options_.rdma_device, options_.gid_index);
     return make_ofl_rdma_connection(*peer.socket, peer.address, *peer.hello, domains_.named(local.port.device), local,
-                                    options_.traffic_class);
+                                    priority());
   }
 
   [[nodiscard]] int event_fd() const override { return channel_ ? channel_->fd() : -1; }
@@ -88,21 +89,25 @@ class VerbsAcceptor final : public Acceptor {
     std::ignore = std::exchange(socket, {}).send_whole(bytes_of(grant));
   }
 
-  /// Registering takes long and may fail, so it is done before any peer asks.
-  void register_for_wildcard() {
-    if (!options_.rdma_device.empty()) {
-      domains_.named(options_.rdma_device);
-      return;
+  [[nodiscard]] Priority priority() const { return {options_.traffic_class, options_.service_level}; }
+
+  /// Registering may fail, so it is tried before any peer asks. Each device charges the memlock limit anew, so of
+  /// several, none keeps the buffers until a peer has come through it.
+  void register_for_wildcard(const std::vector<RdmaPort>& ports) {
+    const std::set<std::string> devices = usable_devices(ports, options_.rdma_device);
+    if (devices.size() == 1) domains_.named(*devices.begin());
+    if (devices.size() > 1 && domains_.empty()) domains_.try_out(*devices.begin());
+    if (devices.empty() && requires_rdma(options_)) {
+      throw GidError(fmt::format("no port{} is active and has an address",
+                                 options_.rdma_device.empty() ? "" : " of " + options_.rdma_device),
+                     "bring the RDMA interface up, and give it one");
     }
-    for (const std::string& name : list_device_names()) domains_.named(name);
   }
 
   void register_for_ofl(const std::vector<RdmaPort>& ports, const SocketAddress& address) {
     if (!address.is_wildcard()) {
       domains_.named(choose_gid(ports, address.ip(), options_.rdma_device, options_.gid_index).port.device);
-    } else if (has_routable_gid(ports)) {
-      register_for_wildcard();
-    } else {
+    } else if (!has_routable_gid(ports)) {
       throw GidError("no RoCE v2 GID has an IP address", "give the RDMA interface one");
     }
   }
@@ -126,13 +131,7 @@ class VerbsAcceptor final : public Acceptor {
 
   Owned<rdma_cm_id> listen(const SocketAddress& address) {
     Owned<rdma_cm_id> id = bind(address);
-    if (address.is_wildcard()) {
-      register_for_wildcard();
-    } else {
-      domain_for(*id);
-    }
-    // On iWARP, accepted connections inherit it.
-    if (options_.traffic_class != 0) cm::set_option(*id, RDMA_OPTION_ID_TOS, options_.traffic_class);
+    if (!address.is_wildcard()) domain_for(*id);
     check(rdma_core().rdma_listen(id.get(), kBacklog), "rdma_listen");
     return id;
   }
@@ -174,7 +173,7 @@ class VerbsAcceptor final : public Acceptor {
                                              asked.request_bytes, asked.reply_bytes, limits_.request_bytes,
                                              limits_.reply_bytes));
       }
-      return make_cm_connection(id, peer.text(), *event.data, *proof, domain_for(*id), options_.traffic_class);
+      return make_cm_connection(id, peer.text(), *event.data, *proof, domain_for(*id), priority());
     } catch (const std::runtime_error& error) {
       log_refusal_("refused rdma://{}: {}", peer.text(), error.what());
       const cm::Rejection rejection{{.limits = limits_}, padded<sizeof cm::Rejection::reason>(error.what())};

@@ -40,9 +40,9 @@ class RdmaConnection : public Connection {
 class OflConnection final : public RdmaConnection {
  public:
   OflConnection(Socket& socket, const std::string& peer, const ofl::Hello& hello, std::shared_ptr<const Domain> domain,
-                const GidChoice& local, std::uint8_t traffic_class)
+                const GidChoice& local, Priority priority)
       : RdmaConnection(Scheme::o1rdma, peer, std::move(domain)), grant_(ofl::make_grant(hello, pair().bind(local, 0))) {
-    pair().connect(hello.queue_pair, traffic_class);
+    pair().connect(hello.queue_pair, priority);
     socket_ = std::move(socket);
   }
 
@@ -101,9 +101,9 @@ class OflConnection final : public RdmaConnection {
 class CmConnection final : public RdmaConnection {
  public:
   CmConnection(Owned<rdma_cm_id>& request, const std::string& peer, const cm::ConnectData& asked, const Proof& proof,
-               std::shared_ptr<const Domain> domain, std::uint8_t traffic_class)
+               std::shared_ptr<const Domain> domain, Priority priority)
       : RdmaConnection(Scheme::rdma, peer, std::move(domain)), granted_(asked.limits), proof_(proof) {
-    pair().connect(*request, asked.mtu, traffic_class);
+    pair().connect(*request, asked.mtu, priority);
     id_ = std::move(request);
     id_->context = static_cast<Connection*>(this);
   }
@@ -117,6 +117,13 @@ class CmConnection final : public RdmaConnection {
     ibv_send_wr request = send_request({&piece, 1});
     post_receive();
     pair().post_sends({&request, 1});
+  }
+
+  /// The peer's card acknowledges an empty WRITE by itself, and checks no key for it. Without an answer it fails.
+  void probe_peer() override {
+    ibv_send_wr write = send_request({});
+    write.opcode = IBV_WR_RDMA_WRITE;
+    pair().post_sends({&write, 1});
   }
 
  private:
@@ -145,14 +152,14 @@ class CmConnection final : public RdmaConnection {
 
 std::unique_ptr<Connection> make_ofl_rdma_connection(Socket& socket, const std::string& peer, const ofl::Hello& hello,
                                                      std::shared_ptr<const Domain> domain, const GidChoice& local,
-                                                     std::uint8_t traffic_class) {
-  return std::make_unique<OflConnection>(socket, peer, hello, std::move(domain), local, traffic_class);
+                                                     Priority priority) {
+  return std::make_unique<OflConnection>(socket, peer, hello, std::move(domain), local, priority);
 }
 
 std::unique_ptr<Connection> make_cm_connection(Owned<rdma_cm_id>& request, const std::string& peer,
                                                const cm::ConnectData& asked, const Proof& proof,
-                                               std::shared_ptr<const Domain> domain, std::uint8_t traffic_class) {
-  return std::make_unique<CmConnection>(request, peer, asked, proof, std::move(domain), traffic_class);
+                                               std::shared_ptr<const Domain> domain, Priority priority) {
+  return std::make_unique<CmConnection>(request, peer, asked, proof, std::move(domain), priority);
 }
 
 }  // namespace dspark::transport

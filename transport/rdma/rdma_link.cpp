@@ -7,7 +7,8 @@ constexpr std::size_t kOflFramingBytes = sizeof(ofl::Header) + sizeof(ofl::Reply
 
 /// The pieces that the device cannot gather are copied in behind the prefix.
 std::size_t outbox_bytes(const LinkShape& shape, std::size_t max_gather) {
-  return kOflFramingBytes + shape.max_prefix_bytes + (max_gather > shape.max_pieces ? 0 : shape.limits.request_bytes);
+  return kOflFramingBytes + std::max(shape.max_prefix_bytes, shape.probe.size()) +
+         (max_gather > shape.max_pieces ? 0 : shape.limits.request_bytes);
 }
 
 }  // namespace

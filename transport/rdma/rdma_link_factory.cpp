@@ -21,14 +21,14 @@ auto extending_deadline(Deadline& deadline, Work work) {
   return result;
 }
 
-/// Waits for the next event, and throws unless it is one of those `expected`.
-cm::Event await(const cm::Channel& channel, std::initializer_list<rdma_cm_event_type> expected, std::string_view step,
+/// Waits for the next event, and throws unless it is the one expected.
+cm::Event await(const cm::Channel& channel, rdma_cm_event_type expected, std::string_view step,
                 const Deadline& deadline) {
   std::optional<cm::Event> event;
   while (!(event = channel.next_event())) {
     if (!deadline.wait_for({channel.fd(), POLLIN, 0})) throw std::runtime_error(fmt::format("{} timed out", step));
   }
-  if (std::ranges::count(expected, event->type) > 0) return *event;
+  if (event->type == expected) return *event;
   if (event->type != RDMA_CM_EVENT_REJECTED) {
     throw std::runtime_error(fmt::format("{} gave {} ({}); is the address on an RDMA interface at both ends?", step,
                                          rdma_core().rdma_event_str(event->type), event->status));
@@ -43,10 +43,10 @@ class RdmaLinkFactory final : public LinkFactory {
         shape_(shape),
         domains_({{const_cast<std::byte*>(shape.piece_memory.data()), shape.piece_memory.size()}}) {}
 
-  std::unique_ptr<Link> dial(Scheme scheme, const Deadline& deadline) override {
+  std::unique_ptr<Link> dial(Scheme scheme, const SocketAddress& worker, const Deadline& deadline) override {
     domains_.drop_removed();
     list_device_names();  // Without a device, says so before troubling the worker.
-    return scheme == Scheme::o1rdma ? dial_ofl(deadline) : dial_cm(deadline);
+    return scheme == Scheme::o1rdma ? dial_ofl(worker, deadline) : dial_cm(worker, deadline);
   }
 
  private:
@@ -55,8 +55,8 @@ class RdmaLinkFactory final : public LinkFactory {
     return std::make_unique<RdmaLink>(std::move(setup), domain, shape_);
   }
 
-  std::unique_ptr<Link> dial_ofl(Deadline deadline) {
-    Socket socket = connect_socket(endpoint_, deadline);
+  std::unique_ptr<Link> dial_ofl(const SocketAddress& worker, Deadline deadline) {
+    Socket socket = connect_socket(endpoint_, worker, deadline);
     const Ip ip = SocketAddress::local_of(socket.fd()).ip();
     const GidChoice local =
         extending_deadline(deadline, [&] { return domains_.find_gid(ip, endpoint_.device, endpoint_.gid_index); });
@@ -64,56 +64,53 @@ class RdmaLinkFactory final : public LinkFactory {
     const ofl::QueuePairAddress ours = link->pair().bind(local, IBV_ACCESS_REMOTE_WRITE);
     link->post_receive();
     const ofl::Handshake hello = ofl::make_hello(ofl::Backend::rdma, shape_.service, shape_.limits, ours);
-    link->pair().connect(shake_hands(link->setup().socket, hello, deadline).queue_pair, endpoint_.traffic_class);
+    link->pair().connect(shake_hands(link->setup().socket, hello, deadline).queue_pair, endpoint_.priority);
     return link;
   }
 
-  [[nodiscard]] RdmaLink::SetupChannel find_route(const Deadline& deadline) {
-    SocketAddress worker = endpoint_.worker.resolve().front();
-    if (worker.is_loopback()) throw std::runtime_error("a loopback address has no RDMA device");
+  [[nodiscard]] RdmaLink::SetupChannel find_route(SocketAddress worker, const Deadline& deadline) {
+    if (worker.is_loopback()) throw NoRoute("a loopback address has no RDMA device");
     RdmaLink::SetupChannel setup{{}, cm::Channel(), nullptr};
     setup.id = setup.channel->make_id();
     rdma_cm_id& id = *setup.id;
     check(rdma_core().rdma_resolve_addr(&id, endpoint_.bind ? endpoint_.bind->get() : nullptr, worker.get(),
                                         remaining_ms(deadline)),
           "finding the RDMA device for the address");
-    await(*setup.channel, {RDMA_CM_EVENT_ADDR_RESOLVED}, "resolving the address", deadline);
+    await(*setup.channel, RDMA_CM_EVENT_ADDR_RESOLVED, "resolving the address", deadline);
     if (!endpoint_.device.empty() && endpoint_.device != device_name(id.verbs)) {
       throw std::runtime_error(fmt::format("the route is through {}, not {}; give bind= an address of that device",
                                            device_name(id.verbs), endpoint_.device));
     }
-    if (endpoint_.traffic_class != 0) cm::set_option(id, RDMA_OPTION_ID_TOS, endpoint_.traffic_class);
+    if (const std::uint8_t tos = endpoint_.priority.traffic_class; tos != 0)
+      cm::set_option(id, RDMA_OPTION_ID_TOS, tos);
     check(rdma_core().rdma_resolve_route(&id, remaining_ms(deadline)), "rdma_resolve_route");
-    await(*setup.channel, {RDMA_CM_EVENT_ROUTE_RESOLVED}, "resolving the route", deadline);
+    await(*setup.channel, RDMA_CM_EVENT_ROUTE_RESOLVED, "resolving the route", deadline);
     return setup;
   }
 
-  [[nodiscard]] Token fetch_token(const Deadline& deadline) const {
+  [[nodiscard]] Token fetch_token(const SocketAddress& worker, const Deadline& deadline) const {
     const ofl::Handshake ask = ofl::make_hello(ofl::Backend::rdma_token, shape_.service, shape_.limits, {});
-    return load<Token>(bytes_of(shake_hands(connect_socket(endpoint_, deadline), ask, deadline).text));
+    return load<Token>(bytes_of(shake_hands(connect_socket(endpoint_, worker, deadline), ask, deadline).text));
   }
 
-  std::unique_ptr<Link> dial_cm(Deadline deadline) {
-    RdmaLink::SetupChannel setup = find_route(deadline);
+  std::unique_ptr<Link> dial_cm(const SocketAddress& worker, Deadline deadline) {
+    RdmaLink::SetupChannel setup = find_route(worker, deadline);
     rdma_cm_id& id = *setup.id;
     auto link = make_link(std::move(setup), device_name(id.verbs), deadline);
     QueuePair& pair = link->pair();
     pair.bind(id);
     link->post_receive();
-    const Token token = endpoint_.key ? fetch_token(deadline) : Token{};
+    const Token token = endpoint_.key ? fetch_token(worker, deadline) : Token{};
     const cm::Greeting data{{.limits = shape_.limits, .mtu = pair.mtu()}, token.clients};
     rdma_conn_param parameters = cm::connection_parameters(data, pair.number());
     check(rdma_core().rdma_connect(&id, &parameters), "rdma_connect");
 
-    const cm::Event answer = await(*link->setup().channel, {RDMA_CM_EVENT_CONNECT_RESPONSE, RDMA_CM_EVENT_ESTABLISHED},
-                                   "connecting", deadline);
+    const cm::Event answer = await(*link->setup().channel, RDMA_CM_EVENT_CONNECT_RESPONSE, "connecting", deadline);
     if (!answer.data) throw std::runtime_error("the peer is not an rdma:// worker");
     if (endpoint_.key && !secrets_equal(answer.proof, token.workers)) {
       throw std::runtime_error("the peer that answered is not the worker that has the key");
     }
-    // iWARP has connected the queue pair by itself.
-    if (answer.type == RDMA_CM_EVENT_ESTABLISHED) return link;
-    pair.connect(id, answer.data->mtu, endpoint_.traffic_class);
+    pair.connect(id, answer.data->mtu, endpoint_.priority);
     check(rdma_core().rdma_establish(&id), "rdma_establish");
     return link;
   }

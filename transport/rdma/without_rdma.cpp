@@ -14,7 +14,10 @@ class NoAcceptor final : public Acceptor {
 };
 
 class NoLinkFactory final : public LinkFactory {
-  std::unique_ptr<Link> dial(Scheme /*scheme*/, const Deadline& /*deadline*/) override { refuse(); }
+  std::unique_ptr<Link> dial(Scheme /*scheme*/, const SocketAddress& /*worker*/,
+                             const Deadline& /*deadline*/) override {
+    refuse();
+  }
 };
 
 }  // namespace

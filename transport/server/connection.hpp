@@ -58,6 +58,8 @@ class Connection {
   virtual void send(std::size_t reply_bytes, Duration spent) = 0;
   /// Whether a request is half received or a reply half sent.
   [[nodiscard]] virtual bool mid_frame() const = 0;
+  /// Called when it has been idle for a while, for a medium on which nothing else would notice a dead peer.
+  virtual void probe_peer() {}
   /// What to sleep on. Events from before this call may not show there, so poll once more first.
   virtual pollfd prepare_to_sleep() = 0;
   /// Called until it is true, which says that destroying the connection frees its buffers.

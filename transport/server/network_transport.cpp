@@ -4,6 +4,7 @@
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
 #include "transport/medium.hpp"
+#include "transport/wire/priority.hpp"
 
 namespace dspark::transport {
 namespace {
@@ -18,6 +19,10 @@ NetworkOptions validated(NetworkOptions options) {
         {"max_connections"},
         fmt::format("max_connections is {}; give 2 to {}, so that a newcomer always finds room beside the engine",
                     options.max_connections, kMaxConnections));
+  }
+  if (options.service_level > kMaxServiceLevel) {
+    throw SettingError({"service_level"},
+                       fmt::format("service_level is {}; give 0 to {}", options.service_level, kMaxServiceLevel));
   }
   if (options.listen.empty()) throw SettingError({"listen"}, "there is no address to listen on; give a HOST:PORT");
   for (const std::string& text : options.listen) {

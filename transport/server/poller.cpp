@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kFrameLimit = 10s;
+constexpr Duration kLongestSilence = 10s;
 
 MutableBytes reply_space(const Connection& connection) { return connection.seat().reply.subspan(Seat::kMessageOffset); }
 
@@ -86,6 +86,7 @@ void Poller::send_reply_to(ConnectionId id, std::size_t reply_bytes) {
   const Time now = Clock::now();
   const Time asked_at = std::exchange(each->asked_at, std::nullopt).value_or(now);
   if (!each->connection->ended()) each->connection->send(reply_bytes, now - asked_at);
+  each->active_at = now;
   spin_until_ = now + spin_;
 }
 
@@ -151,7 +152,7 @@ void Poller::make_room() {
 
 bool Poller::take_newcomers() {
   const std::size_t before = seated_.size();
-  while (auto connection = handover_->admitted.pop()) seated_.push_back({++last_id_, std::move(*connection)});
+  while (auto connection = handover_->admitted.pop()) seated_.push_back({++last_id_, std::move(*connection), now_});
   return seated_.size() > before;
 }
 
@@ -186,13 +187,12 @@ Activity Poller::poll_one(Seated& each, Incoming& incoming) {
   Connection& connection = *each.connection;
   if (connection.ended() || connection.hung_up()) return connection.end("the peer closed it");
   const Activity activity = connection.poll(incoming);
-  if (activity == Activity::request || !connection.mid_frame()) {
-    each.frame_deadline = kNever;
-  } else if (each.frame_deadline == kNever) {
-    each.frame_deadline = now_ + kFrameLimit;
-  } else if (now_ >= each.frame_deadline) {
-    return connection.end("a frame took more than 10 s");
+  if (activity == Activity::none) {
+    if (now_ < each.active_at + kLongestSilence) return activity;
+    if (connection.mid_frame()) return connection.end("the peer stalled for 10 s");
+    connection.probe_peer();
   }
+  each.active_at = now_;
   return activity;
 }
 
@@ -205,7 +205,7 @@ void Poller::prepare_to_sleep() {
 
 void Poller::sleep() {
   Time deadline = kNever;
-  for (const Seated& each : seated_) deadline = std::min(deadline, each.frame_deadline);
+  for (const Seated& each : seated_) deadline = std::min(deadline, each.active_at + kLongestSilence);
   poll_until(sleep_fds_, deadline);
 }
 

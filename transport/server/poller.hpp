@@ -30,7 +30,8 @@ class Poller {
   struct Seated {
     ConnectionId id = 0;
     std::unique_ptr<Connection> connection;
-    Time frame_deadline = kNever;
+    /// When a byte last moved, or the peer was probed.
+    Time active_at;
     /// When its request came, while that is unanswered. Its buffers are in use, so it is neither polled nor retired.
     std::optional<Time> asked_at = std::nullopt;
     bool holds_session = false;

@@ -112,8 +112,8 @@ class ShmLinkFactory final : public LinkFactory {
  public:
   ShmLinkFactory(Endpoint endpoint, const LinkShape& shape) : endpoint_(std::move(endpoint)), shape_(shape) {}
 
-  std::unique_ptr<Link> dial(Scheme /*scheme*/, const Deadline& deadline) override {
-    Socket socket = connect_socket(endpoint_, deadline);
+  std::unique_ptr<Link> dial(Scheme /*scheme*/, const SocketAddress& worker, const Deadline& deadline) override {
+    Socket socket = connect_socket(endpoint_, worker, deadline);
     const shm::Invitation invitation{shm::make_secret(), shm::make_secret()};
     const Fd invited = shm::bind_invited_socket(invitation);
     ofl::Handshake hello = ofl::make_hello(ofl::Backend::shm, shape_.service, shape_.limits, {});

@@ -127,8 +127,8 @@ class TcpLinkFactory final : public LinkFactory {
  public:
   TcpLinkFactory(Endpoint endpoint, const LinkShape& shape) : endpoint_(std::move(endpoint)), shape_(shape) {}
 
-  std::unique_ptr<Link> dial(Scheme scheme, const Deadline& deadline) override {
-    Socket socket = connect_socket(endpoint_, deadline);
+  std::unique_ptr<Link> dial(Scheme scheme, const SocketAddress& worker, const Deadline& deadline) override {
+    Socket socket = connect_socket(endpoint_, worker, deadline);
     if (scheme == Scheme::o1tcp) {
       shake_hands(socket, ofl::make_hello(ofl::Backend::tcp, shape_.service, shape_.limits, {}), deadline);
     }

@@ -30,16 +30,18 @@ void apply_option(std::string_view option, Endpoint& endpoint) {
   } else if (key == "gid" && number) {
     endpoint.gid_index = number;
   } else if (key == "tclass" && number && *number <= UINT8_MAX) {
-    endpoint.traffic_class = static_cast<std::uint8_t>(*number);
+    endpoint.priority.traffic_class = static_cast<std::uint8_t>(*number);
+  } else if (key == "sl" && number && *number <= kMaxServiceLevel) {
+    endpoint.priority.service_level = static_cast<std::uint8_t>(*number);
   } else if (key == "max_req" && number) {
     endpoint.max_request_bytes = number;
   } else if (key == "max_resp" && number) {
     endpoint.max_reply_bytes = number;
   } else {
-    throw ConfigError(
-        fmt::format("'{}' is no endpoint option; there are bind=IP, dev=NAME, gid=INDEX, tclass=0..255, max_req=BYTES "
-                    "and max_resp=BYTES",
-                    printable(option)));
+    throw ConfigError(fmt::format(
+        "'{}' is no endpoint option; there are bind=IP, dev=NAME, gid=INDEX, tclass=0..255, sl=0..15, max_req=BYTES "
+        "and max_resp=BYTES",
+        printable(option)));
   }
 }
 

@@ -4,11 +4,12 @@
 
 #include "dspark/transport.hpp"
 #include "transport/wire/address.hpp"
+#include "transport/wire/priority.hpp"
 #include "transport/wire/tls.hpp"
 
 namespace dspark::transport {
 
-/// [SCHEME://]HOST:PORT[?bind=IP&dev=NAME&gid=INDEX&tclass=N&max_req=BYTES&max_resp=BYTES]
+/// [SCHEME://]HOST:PORT[?bind=IP&dev=NAME&gid=INDEX&tclass=N&sl=N&max_req=BYTES&max_resp=BYTES]
 struct Endpoint {
   /// Without one, the client takes the best that works.
   std::optional<Scheme> scheme;
@@ -16,7 +17,7 @@ struct Endpoint {
   std::optional<SocketAddress> bind;
   std::string device;
   std::optional<std::uint32_t> gid_index;
-  std::uint8_t traffic_class = 0;
+  Priority priority;
   std::optional<std::uint32_t> max_request_bytes;
   std::optional<std::uint32_t> max_reply_bytes;
   /// Not part of the text. With one, every scheme begins inside TLS.

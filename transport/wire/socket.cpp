@@ -46,11 +46,12 @@ std::optional<std::size_t> bytes_moved(ssize_t result) {
 void tune_socket(int fd) {
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   avoid_pacing(fd);
-  // An idle connection has no time limit, so this is how a peer whose machine died is noticed: within two minutes.
+  // A peer whose machine has died is noticed after 30 s: by probes if the connection is idle, and else by what it has
+  // not acknowledged, which the kernel would repeat for a quarter of an hour.
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 10);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 6);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 10);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
 }
 
 std::optional<Socket> listen_on(const SocketAddress& address) {

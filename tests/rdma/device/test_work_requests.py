@@ -33,3 +33,15 @@ def test_a_completion_between_the_last_poll_and_arming_is_not_slept_on():
     for counts in map(spy_counts, logs):
         assert counts["late_completions"] > 0
         assert counts["blind_sleeps"] == 0
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_end_sets_its_service_level_and_inlines_only_what_was_granted(scheme):
+    stingy = {**SPIED_ON, "VERBS_SPY_NO_INLINE": "1"}
+    worker = start_worker("--service-level", 3, env=stingy)
+    with worker, Engine(worker.endpoint(scheme) + "?sl=5", env=stingy) as engine:
+        engine.wait_for_link()
+        engine.draft(2)
+    served, client = spy_counts(worker.log), spy_counts(engine.log)
+    assert (served["service_level"], client["service_level"]) == (3, 5)
+    assert served["inline_sends"] < served["sends"]

@@ -5,12 +5,16 @@ import os
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
+from support import process, wire
 from support.rdma import GEOMETRY, HOST, SCHEMES, Engine, refusal_to_start, start_worker
-from support.worker import PATIENCE_S, eventually, run
+from support.streams import framed
+from support.worker import PATIENCE_S, Worker, eventually, run
 
 FAR_HOST, SPARE_HOST = "192.0.2.2", "192.0.2.3"
 FAR_GID = "0000:0000:0000:0000:0000:ffff:c000:0202"
@@ -102,6 +106,13 @@ def test_a_port_that_is_down_is_refused_at_the_start(worker):
         assert "rxe1 port 1 (down)" in refusal_to_start("--rdma", "require", host=FAR_HOST)
 
 
+def test_a_wildcard_address_needs_an_active_port(far_device):
+    with link_down():
+        flags = ["--allow", HOST, "--rdma-device", "rxe1"]
+        assert "no port of rxe1 is active" in refusal_to_start(*flags, host="0.0.0.0")
+    far_gid_index()
+
+
 def test_the_link_goes_down_in_the_middle_of_an_o1rdma_request(worker):
     with drafting(worker, "o1rdma") as engine:
         interrupt_a_request(worker, engine, link_down)
@@ -171,6 +182,69 @@ def test_a_bare_endpoint_falls_back_to_tcp_on_a_fabric_that_drops_roce(worker):
         done = run("probe", f"{FAR_HOST}:{worker.port}?bind={HOST}", "--timeout-ms", 10_000, "--count", 1, "--json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["endpoint"].startswith("o1tcp://")
+
+
+def test_a_wildcard_address_registers_only_with_the_device_that_a_peer_uses(far_device):
+    with start_worker("--allow", HOST, "--rdma", "require", host="0.0.0.0") as wildcard:
+        pinned_kib = partial(process.status_field, f"/proc/{wildcard.process.pid}", "VmPin")
+        assert pinned_kib() == 0
+        with Engine(f"rdma://{FAR_HOST}:{wildcard.port}?bind={HOST}") as engine:
+            engine.wait_for_drafts()
+            assert 32 << 10 < pinned_kib() < 64 << 10
+
+
+def test_a_bare_endpoint_falls_back_to_tcp_on_a_path_that_drops_large_packets(worker):
+    with changed("tc qdisc add dev veth0 root tbf rate 1gbit burst 1600 limit 1mb", "tc qdisc del dev veth0 root"):
+        assert run("probe", f"{worker.endpoint('rdma')}?bind={HOST}", "--count", 1).returncode == 0
+        with Engine(f"{FAR_HOST}:{worker.port}?bind={HOST}") as engine:
+            assert engine.wait_for_link("o1tcp").count("a full packet does not pass") == 2
+            engine.draft(2, rows=GEOMETRY.window)
+
+
+def test_a_reply_that_comes_after_the_deadline_reaches_no_later_round(worker, engine):
+    engine.ask("deadline 300")
+    with process.paused(worker.process.pid):
+        os.waitid(os.P_PID, worker.process.pid, os.WSTOPPED)
+        assert engine.round(3) == "timeout"
+    engine.ask("deadline 60000")
+    engine.wait_for_drafts()
+    engine.draft(3)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_an_ipv6_address_and_a_name_whose_first_address_fails(far_device, scheme, tmp_path):
+    near, far = "2001:db8::1", "2001:db8::2"
+    (tmp_path / "hosts").write_text(f"::1 worker\n{far} worker\n")
+    addresses = f"ip addr {{0}} {near}/64 dev veth0 nodad && ip addr {{0}} {far}/64 dev veth1 nodad"
+    with (
+        changed(addresses.format("add"), addresses.format("del")),
+        changed(f"mount --bind {tmp_path}/hosts /etc/hosts", "umount /etc/hosts"),
+    ):
+        eventually(lambda: run("doctor", far, "--max-connections", 2).returncode == 0)
+        with start_worker("--rdma", "require", host=f"[{far}]") as worker:
+            with Engine(worker.endpoint(scheme)) as engine:
+                engine.wait_for_drafts()
+            done = run("probe", f"{scheme}://worker:{worker.port}", "--count", 1)
+            assert done.returncode == 0, done.stderr
+
+
+def test_peers_that_vanish_are_noticed(far_device):
+    """One in mid-round over TCP, and an idle one over rdma://, at once since each takes a while."""
+    with ExitStack() as stack:
+        idle = stack.enter_context(start_worker(host=FAR_HOST))
+        stack.enter_context(drafting(idle, "rdma"))
+        busy = stack.enter_context(Worker("--max-connections", 2, "--delay-ms", 2000))
+        session = stack.enter_context(busy.session())
+        session.link.sock.sendall(framed("tcp", session.step_message([wire.Entry(0, 1, 0, 1, 1)])))
+        with losing(100), changed("tc qdisc add dev lo root netem loss 100%", "tc qdisc del dev lo root"):
+            idle.wait_for_log(r"rdma://.* ended: (transport retry|the peer stalled)")
+            busy.wait_for_log(r"tcp://.* ended")
+
+
+def test_an_idle_rdma_peer_that_lives_stays_connected(worker):
+    with drafting(worker, "rdma") as engine:
+        time.sleep(10.5)  # Until it has been probed.
+        engine.draft(2)
 
 
 def test_the_address_moves_to_another_device(worker, engine):
