@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,6 +39,9 @@ struct ClientOptions {
   std::string key_file = {};
   /// Treats even a single address as a pool: the client takes no other engine's session, and leaves when told to.
   bool pool = false;
+  /// Asked every 100 ms while a call waits for a reply, on the caller's thread. True gives up the round, as
+  /// `disconnected`. It must not throw.
+  std::function<bool()> is_interrupted = {};
 };
 
 /// One request's part of a round. The anchor's position is the end of the rows appended.
@@ -119,7 +123,7 @@ struct ClientStatus {
 };
 
 /// For one thread at a time. A call that is wrong for its slot's phase throws UsageError and changes nothing; trouble
-/// with the worker or the network never throws.
+/// with the worker or the network never throws. After a fork, every call in the child throws UsageError.
 class DSPARK_EXPORT Client {
  public:
   /// Connects in the background. Throws ConfigError for bad options.
@@ -167,6 +171,8 @@ class DSPARK_EXPORT Client {
 
  private:
   struct Parts;
+  Parts& parts();
+
   std::unique_ptr<Parts> parts_;
 };
 

@@ -1,6 +1,7 @@
 #include "dspark/client.hpp"
 
 #include "base/allowance.hpp"
+#include "base/fork_guard.hpp"
 #include "client/background_thread.hpp"
 #include "client/driver.hpp"
 #include "client/offer_fetcher.hpp"
@@ -102,6 +103,7 @@ struct Client::Parts {
     throw UsageError(fmt::format("the client has no spec ({}); wait until it is ready", no_spec_because));
   }
 
+  ForkGuard fork_guard;
   ClientOptions options;
   /// While the spec is being asked for. If a worker has answered and nothing has started, the client is disabled.
   std::optional<client::OfferFetcher> fetcher;
@@ -111,12 +113,22 @@ struct Client::Parts {
 };
 
 Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(validated(options))) {}
-Client::~Client() = default;
+
+// A forked copy has none of the threads, and shares the rows and the connection with its parent.
+Client::~Client() {
+  if (parts_->fork_guard.is_in_child()) std::ignore = parts_.release();
+}
+
+Client::Parts& Client::parts() {
+  if (parts_->fork_guard.is_in_child())
+    throw UsageError("this client was made before a fork; make a new one in the child");
+  return *parts_;
+}
 
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
-  Parts::Running* const rounds = parts_->await_spec(deadline);
-  if (rounds == nullptr) return {false, parts_->has_answer, parts_->no_spec_because, {}};
+  Parts::Running* const rounds = parts().await_spec(deadline);
+  if (rounds == nullptr) return {false, parts().has_answer, parts().no_spec_because, {}};
   bool connected = rounds->driver.refresh_link();
   while (!connected && !rounds->background.is_disabled() && Clock::now() < deadline) {
     rounds->background.wait_for_session(deadline);
@@ -126,9 +138,9 @@ ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
 }
 
 const Spec* Client::spec() {
-  const Parts::Running* const rounds = parts_->await_spec({});
+  const Parts::Running* const rounds = parts().await_spec({});
   if (rounds == nullptr) return nullptr;
-  Spec& spec = parts_->options.spec;
+  Spec& spec = parts().options.spec;
   if (const client::Session& session = rounds->driver.session(); session.link) {
     spec.identity = session.identity;
     spec.markov_identity = session.markov_identity;
@@ -138,45 +150,45 @@ const Spec* Client::spec() {
 
 void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::microseconds bulk_deadline) {
   require_deadlines(deadline, bulk_deadline);
-  parts_->options.deadline = deadline;
-  parts_->options.bulk_deadline = bulk_deadline;
-  if (parts_->started) parts_->started->driver.set_deadlines(deadline, bulk_deadline);
+  parts().options.deadline = deadline;
+  parts().options.bulk_deadline = bulk_deadline;
+  if (parts().started) parts().started->driver.set_deadlines(deadline, bulk_deadline);
 }
 
-bool Client::prefer_projected_rows() { return parts_->rounds().driver.prefer_projection(); }
+bool Client::prefer_projected_rows() { return parts().rounds().driver.prefer_projection(); }
 
 std::shared_ptr<const Projection> Client::projection() {
-  const auto& fetched = parts_->rounds().driver.follow_projection();
+  const auto& fetched = parts().rounds().driver.follow_projection();
   return fetched ? std::shared_ptr<const Projection>(fetched, &fetched->view) : nullptr;
 }
 
-void Client::admit(std::uint32_t slot) { parts_->rounds().slots.admit(slot); }
+void Client::admit(std::uint32_t slot) { parts().rounds().slots.admit(slot); }
 
 std::span<std::byte> Client::append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count) {
-  return parts_->rounds().slots.append(slot, first_pos, row_count);
+  return parts().rounds().slots.append(slot, first_pos, row_count);
 }
 
-void Client::append_batch(std::span<const RowRun> runs) { parts_->rounds().slots.append_batch(runs); }
+void Client::append_batch(std::span<const RowRun> runs) { parts().rounds().slots.append_batch(runs); }
 
 Resumption Client::resume(std::uint32_t slot, std::int64_t anchor_pos) {
-  return parts_->rounds().slots.resume(slot, anchor_pos);
+  return parts().rounds().slots.resume(slot, anchor_pos);
 }
 
-void Client::release(std::uint32_t slot) { parts_->rounds().slots.release(slot); }
+void Client::release(std::uint32_t slot) { parts().rounds().slots.release(slot); }
 
 const Round& Client::draft(std::span<const Ask> asks) {
-  parts_->rounds().driver.begin(asks, Clock::now(), false);
+  parts().rounds().driver.begin(asks, Clock::now(), false);
   return wait();
 }
 
-void Client::submit(std::span<const Ask> asks) { parts_->rounds().driver.begin(asks, Clock::now(), true); }
+void Client::submit(std::span<const Ask> asks) { parts().rounds().driver.begin(asks, Clock::now(), true); }
 
-const Round* Client::poll() { return parts_->rounds().driver.poll(Clock::now()); }
+const Round* Client::poll() { return parts().rounds().driver.poll(Clock::now()); }
 
-const Round& Client::wait() { return parts_->rounds().driver.wait(); }
+const Round& Client::wait() { return parts().rounds().driver.wait(); }
 
 std::optional<std::string> Client::worker_stats() {
-  Parts::Running* const rounds = parts_->await_spec({});
+  Parts::Running* const rounds = parts().await_spec({});
   return rounds != nullptr ? rounds->driver.fetch_stats() : std::nullopt;
 }
 

@@ -30,7 +30,12 @@ std::string_view describe_refusal(FrameStatus status) {
 }  // namespace
 
 Driver::Driver(const ClientOptions& options, Slots& slots, Background& background)
-    : mode_(options.mode), spin_(options.spin), slots_(&slots), background_(&background), pending_(options, slots) {
+    : mode_(options.mode),
+      spin_(options.spin),
+      is_interrupted_(options.is_interrupted),
+      slots_(&slots),
+      background_(&background),
+      pending_(options, slots) {
   set_deadlines(options.deadline, options.bulk_deadline);
 }
 
@@ -137,19 +142,33 @@ const Round* Driver::poll(Time now) {
 const Round& Driver::wait() {
   require_round(true);
   if (state_ == State::finished) return collect();
-  transport::Link& link = *session_.link;
   const bool to_send = state_ == State::to_send || background_->withdraw_send();
-  Progress progress = to_send ? link.finish_sending({due_}, Clock::now() + spin_) : Progress::done;
-  if (progress == Progress::done && state_ != State::replied) {
-    progress = link.finish_receiving({due_}, Clock::now() + spin_);
-  }
+  std::optional<Progress> progress = to_send ? keep_at(&transport::Link::finish_sending, due_) : Progress::done;
+  if (progress == Progress::done && state_ != State::replied)
+    progress = keep_at(&transport::Link::finish_receiving, due_);
   // A reply can overtake the background thread's last few instructions.
   while (progress == Progress::done && background_->is_sending()) {
     if (Clock::now() >= due_) progress = Progress::pending;
     std::this_thread::yield();
   }
-  conclude(progress, Clock::now());
+  if (progress) {
+    conclude(*progress, Clock::now());
+  } else {
+    drop_link("the caller gave up a round");
+    pending_.abandon(Outcome::disconnected);
+  }
   return collect();
+}
+
+std::optional<Progress> Driver::keep_at(Finish finish, Time due) {
+  constexpr Duration kInterruptInterval = std::chrono::milliseconds{100};
+  const Time spin_until = Clock::now() + spin_;
+  for (;;) {
+    const Time until = is_interrupted_ ? std::min(due, Clock::now() + kInterruptInterval) : due;
+    const Progress progress = std::invoke(finish, *session_.link, transport::Deadline{until}, spin_until);
+    if (progress != Progress::pending || until == due) return progress;
+    if (is_interrupted_()) return {};
+  }
 }
 
 const Round& Driver::collect() {
@@ -248,16 +267,19 @@ std::optional<std::string> Driver::fetch_stats() {
   require_round(false);
   if (!refresh_link()) return {};
   const protocol::Header request{.op = protocol::Op::stats, .seq = ++session_.last_seq, .session = session_.id};
-  try {
-    const Bytes reply = session_.link->call(
-        {static_cast<std::uint16_t>(request.op), request.seq, bytes_of(request), {}}, {Clock::now() + bulk_deadline_});
-    if (const auto header = reply_header(reply, request); header && header->status == FrameStatus::ok) {
-      return std::string(reinterpret_cast<const char*>(reply.data()) + sizeof request, header->body_bytes);
-    }
-    drop_link("the worker refused STATS");
-  } catch (const std::runtime_error&) {
+  const Time due = Clock::now() + bulk_deadline_;
+  const bool sent =
+      session_.link->begin({static_cast<std::uint16_t>(request.op), request.seq, bytes_of(request), {}}) ||
+      keep_at(&transport::Link::finish_sending, due) == Progress::done;
+  if (!sent || keep_at(&transport::Link::finish_receiving, due) != Progress::done) {
     drop_link("STATS got no reply");
+    return {};
   }
+  const Bytes reply = session_.link->reply();
+  if (const auto header = reply_header(reply, request); header && header->status == FrameStatus::ok) {
+    return std::string(reinterpret_cast<const char*>(reply.data()) + sizeof request, header->body_bytes);
+  }
+  drop_link("the worker refused STATS");
   return {};
 }
 

@@ -37,6 +37,10 @@ class Driver {
  private:
   enum class State { idle, to_send, in_flight, replied, finished };
 
+  using Finish = transport::Progress (transport::Link::*)(const transport::Deadline&, Time);
+
+  /// Nothing if the caller interrupts it.
+  std::optional<transport::Progress> keep_at(Finish finish, Time due);
   void require_round(bool wanted) const;
   void adopt_new_session();
   void reconnect_if_projection_is_wanted();
@@ -51,6 +55,7 @@ class Driver {
 
   Mode mode_;
   Duration spin_;
+  std::function<bool()> is_interrupted_;
   Duration deadline_{};
   Duration bulk_deadline_{};
   Slots* slots_;

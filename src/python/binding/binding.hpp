@@ -10,7 +10,6 @@
 
 #include <chrono>
 #include <limits>
-#include <memory>
 #include <span>
 
 #include "dspark/error.hpp"
@@ -50,18 +49,6 @@ auto without_gil(Call call) {
   return call();
 }
 
-/// A forked copy of an object has none of its threads and shares its sockets, so it must be left as it is.
-struct DeleteUnlessForked {
-  template <typename T>
-  void operator()(T* object) const {
-    if (::getpid() == maker) delete object;
-  }
-  pid_t maker = ::getpid();
-};
-
-template <typename T>
-using Owned = std::unique_ptr<T, DeleteUnlessForked>;
-
 template <typename T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
@@ -76,6 +63,16 @@ T whole(nb::handle value, std::string_view name) {
   if (T result{}; nb::try_cast(value, result)) return result;
   throw Error(fmt::format("{} is {}; give a whole number from {} to {}", name, nb::repr(value).c_str(),
                           std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+}
+
+/// A path may have bytes that are not UTF-8.
+inline std::string text_of(nb::handle value, std::string_view name) {
+  if (const nb::object encoded = nb::steal(PyUnicode_EncodeFSDefault(value.ptr())); encoded.is_valid()) {
+    const auto bytes = nb::borrow<nb::bytes>(encoded);
+    return {bytes.c_str(), bytes.size()};
+  }
+  PyErr_Clear();
+  throw ConfigError(fmt::format("{} is {}; give a string", name, nb::repr(value).c_str()));
 }
 
 inline nlohmann::json json_of(nb::handle text) { return nlohmann::json::parse(nb::cast<std::string>(text)); }

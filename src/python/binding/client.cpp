@@ -1,4 +1,5 @@
 #include <nanobind/stl/optional.h>
+#include <sys/syscall.h>
 
 #include <cstring>
 
@@ -10,22 +11,33 @@ namespace {
 
 using std::chrono::microseconds;
 
+/// Leaves it pending, so that its handler runs once the client is free again.
+bool ctrl_c_is_pending() {
+  // Only the main thread runs handlers, and any other may be stopped for good when it asks for the GIL.
+  if (::syscall(SYS_gettid) != ::getpid()) return false;
+  const nb::gil_scoped_acquire held;
+  if (PyOS_InterruptOccurred() == 0) return false;
+  PyErr_SetInterrupt();
+  return true;
+}
+
 ClientOptions client_options(const nb::kwargs& given) {
   const auto time = [&](const char* name) { return from_ms<microseconds>(given[name], name); };
   const bool asks = given["spec_json"].is_none();
-  return {.endpoint = nb::str(given["endpoint"]).c_str(),
+  return {.endpoint = text_of(given["endpoint"], "endpoint"),
           .spec = asks ? Spec{} : spec_of(given["spec_json"]),
           .mode = nb::bool_(given["sampled"]) ? Mode::sampled : Mode::greedy,
           .want_margins = static_cast<bool>(nb::bool_(given["want_margins"])),
-          .name = nb::str(given["name"]).c_str(),
+          .name = text_of(given["name"], "name"),
           .deadline = time("deadline_ms"),
           .bulk_deadline = time("bulk_deadline_ms"),
           .connect_timeout = time("connect_timeout_ms"),
           .spin = time("spin_ms"),
           .ask_for_spec =
               asks ? std::optional(protocol::partial_spec_from_json(json_of(given["fields_json"]))) : std::nullopt,
-          .key_file = nb::str(given["key_file"]).c_str(),
-          .pool = static_cast<bool>(nb::bool_(given["pool"]))};
+          .key_file = text_of(given["key_file"], "key_file"),
+          .pool = static_cast<bool>(nb::bool_(given["pool"])),
+          .is_interrupted = ctrl_c_is_pending};
 }
 
 std::vector<Ask> asks_of(const nb::iterable& given) {
@@ -144,7 +156,7 @@ nb::tuple wait_for_offer(client::OfferFetcher& fetcher, nb::handle timeout_ms) {
 PythonClient::PythonClient(const nb::kwargs& given) {
   const ClientOptions options = client_options(given);
   const GilReleased released;
-  client_.reset(new Client(options));
+  client_ = std::make_unique<Client>(options);
 }
 
 void PythonClient::close() {
@@ -156,8 +168,9 @@ void PythonClient::close() {
 void bind_client(nb::module_& module) {
   nb::class_<client::OfferFetcher>(module, "OfferFetcher")
       .def("__init__",
-           [](client::OfferFetcher* self, std::string_view endpoint, const std::string& key_file) {
-             new (self) client::OfferFetcher(endpoint, key_file, ClientOptions{}.connect_timeout);
+           [](client::OfferFetcher* self, nb::handle endpoint, nb::handle key_file) {
+             new (self) client::OfferFetcher(text_of(endpoint, "endpoint"), text_of(key_file, "key_file"),
+                                             ClientOptions{}.connect_timeout);
            })
       .def("wait", wait_for_offer);
   nb::class_<PythonClient> type(module, "Client");

@@ -43,7 +43,7 @@ class PythonClient {
 
  private:
   std::mutex mutex_;
-  Owned<Client> client_;
+  std::unique_ptr<Client> client_;
   std::array<std::uint64_t, kOutcomeCount> outcome_counts_{};
 };
 

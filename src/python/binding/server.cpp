@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "base/fork_guard.hpp"
 #include "python/binding/python_drafter.hpp"
 #include "server/exit.hpp"
 
@@ -16,7 +17,7 @@ template <typename Enum>
 Enum choice(nb::handle value, std::string_view option, const std::vector<std::string_view>& names) {
   std::string known;
   for (std::size_t i = 0; i < names.size(); ++i) {
-    if (nb::str(value).c_str() == names[i]) return static_cast<Enum>(i);
+    if (std::string_view given; nb::try_cast(value, given) && given == names[i]) return static_cast<Enum>(i);
     known += fmt::format("{}{}", i == 0 ? "" : ", ", names[i]);
   }
   throw ConfigError(fmt::format("{} is {}; give one of {}", option, nb::repr(value).c_str(), known));
@@ -35,7 +36,7 @@ std::optional<T> optional_whole(const nb::kwargs& given, const char* name) {
 }
 
 ServerOptions server_options(const nb::kwargs& given) {
-  const auto text = [&](const char* name) { return std::string(nb::str(given[name]).c_str()); };
+  const auto text = [&](const char* name) { return text_of(given[name], name); };
   ServerOptions options{
       .name = text("name"),
       .network = {.listen = nb::cast<std::vector<std::string>>(given["listen"]),
@@ -128,13 +129,14 @@ class PythonServer {
       : drafter_(std::make_unique<PythonDrafter>(std::move(hosted))) {
     const ServerOptions options = server_options(given);
     const GilReleased released;
-    server_.reset(new Server(options, *drafter_));
+    server_ = std::make_unique<Server>(options, *drafter_);
   }
   PythonServer(const PythonServer&) = delete;
   PythonServer& operator=(const PythonServer&) = delete;
   ~PythonServer() { stop(); }
 
   Server& open() {
+    if (fork_guard_.is_in_child()) throw UsageError("this worker was made before a fork, and runs in the parent");
     if (!server_) throw UsageError("the worker is closed");
     return *server_;
   }
@@ -148,12 +150,15 @@ class PythonServer {
   void stop() {
     const auto drafter = std::move(drafter_);
     auto server = std::move(server_);
+    // A forked copy has none of the threads, and shares the sockets with its parent.
+    if (fork_guard_.is_in_child()) std::ignore = server.release();
     const GilReleased released;
     server.reset();
   }
 
   std::unique_ptr<PythonDrafter> drafter_;
-  Owned<Server> server_;
+  std::unique_ptr<Server> server_;
+  ForkGuard fork_guard_;
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dsparkd import _core, _rows
 from dsparkd._core import UsageError
+from dsparkd._options import listed, path_or_empty
 from dsparkd.projection import Projection
 from dsparkd.spec import SUPPORT_SIZE, Spec, fields_json, with_fields
 
@@ -139,8 +140,8 @@ class Client:
         self._projection: Projection | None = None
         self._staging = _rows.Staging()
         self._client = _core.Client(
-            endpoint=_joined(endpoint),
-            key_file=os.fspath(key_file or ""),
+            endpoint=",".join(listed(endpoint)),
+            key_file=path_or_empty(key_file),
             pool=pool,
             spec_json=None if spec is None else json.dumps(self.spec.to_json()),
             fields_json=fields_json(fields),
@@ -325,10 +326,6 @@ class Client:
         return projection, projected if projection else whole
 
 
-def _joined(endpoints: str | Sequence[str]) -> str:
-    return ",".join(map(str, endpoints)) if isinstance(endpoints, list | tuple) else str(endpoints)
-
-
 def fetch_spec(
     endpoint: str | Sequence[str], timeout_s: float = 10, *, key_file: str | os.PathLike[str] | None = None
 ) -> Spec:
@@ -336,7 +333,7 @@ def fetch_spec(
 
     Raises `ConnectionError` with the reason.
     """
-    fetcher = _core.OfferFetcher(_joined(endpoint), os.fspath(key_file or ""))
+    fetcher = _core.OfferFetcher(",".join(listed(endpoint)), path_or_empty(key_file))
     for slice_ms in _wait_slices_ms(timeout_s):
         answered, spec_json, detail = fetcher.wait(slice_ms)
         if spec_json is not None:

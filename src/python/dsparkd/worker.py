@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from dsparkd import _core
 from dsparkd._hosted import Hosted
+from dsparkd._options import listed, path_or_empty
 from dsparkd.drafter import Drafter
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -65,8 +66,8 @@ class Worker:
     ) -> None:
         self._server = _core.Server(
             Hosted(drafter),
-            listen=_listed(listen),
-            allow=_listed(allow),
+            listen=listed(listen),
+            allow=listed(allow),
             name=name,
             rdma=rdma,
             rdma_device=rdma_device,
@@ -78,11 +79,11 @@ class Worker:
             spin_ms=spin_ms,
             cpu=cpu,
             step_timeout_ms=step_timeout_ms,
-            status_file=os.fspath(status_file or ""),
+            status_file=path_or_empty(status_file),
             metrics=metrics or "",
-            metrics_allow=_listed(metrics_allow),
+            metrics_allow=listed(metrics_allow),
             max_engines=max_engines,
-            key_file=os.fspath(key_file or ""),
+            key_file=path_or_empty(key_file),
         )
         # The data thread must have stopped before the interpreter does. This also keeps the collector from closing it.
         atexit.register(self.close)
@@ -175,7 +176,3 @@ def serve(
 def _ready_line(worker: Worker) -> dict[str, Any]:
     metrics = {"metrics_port": worker.metrics_port} if worker.metrics_port else {}
     return {"ready": True, "port": worker.port, "endpoints": worker.endpoints, **metrics, "spec": worker.spec.to_json()}
-
-
-def _listed(values: str | Sequence[str]) -> list[str]:
-    return [values] if isinstance(values, str) else [str(value) for value in values]
