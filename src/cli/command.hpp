@@ -3,10 +3,17 @@
 #include <memory>
 
 #include "cli/flags.hpp"
+#include "dspark/network.hpp"
 
 namespace dspark::cli {
 
 inline constexpr int kExitOk = 0, kExitBadConfig = 1, kExitBadUsage = 2;
+
+// Of `serve`, and also read from its config file by other commands.
+inline constexpr const char* kListenFlags = "--listen,--ofl,--tcp-stub";
+inline std::map<std::string, RdmaUse> rdma_uses() {
+  return {{"auto", RdmaUse::automatic}, {"require", RdmaUse::require}, {"off", RdmaUse::off}};
+}
 
 class Command {
  public:

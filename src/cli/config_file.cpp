@@ -17,9 +17,13 @@ std::string read_text(const std::string& path) {
     throw ConfigError(fmt::format("cannot read {}: {}; check --config", path, errno_text()));
   }
   text.resize(static_cast<std::size_t>(file.gcount()));
+  return text;
+}
+
+std::string_view checked_text(std::string_view text, const std::string& path) {
   if (text.size() > kMaxFileBytes) throw ConfigError(path + " is over 1 MiB, so it is no config file; check --config");
   if (text.find('\0') != std::string::npos) throw ConfigError(path + " is UTF-16 or not text; save it as UTF-8");
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   if (trimmed(text).empty()) throw ConfigError(path + " is empty; write the settings, or leave out --config");
   return text;
 }
@@ -62,12 +66,14 @@ std::string parse_value(std::string_view text) {
   return value;
 }
 
-const Flag& find_flag(const Flags& flags, std::string_view key) {
-  if (const Flag* flag = flags.find(flag_for(key.substr(key.starts_with("--") ? 2 : 0)))) return *flag;
+const Flag& find_flag(const FlagSets& flags, std::string_view key) {
+  for (const Flags* set : flags) {
+    if (const Flag* flag = set->find(flag_for(key.substr(key.starts_with("--") ? 2 : 0)))) return *flag;
+  }
   throw ConfigError(fmt::format("unknown key '{}'; the keys are the flags that --help lists", printable(key)));
 }
 
-void apply_line(std::string_view line, const Flags& flags, const std::set<const Flag*>& given,
+void apply_line(std::string_view line, const FlagSets& flags, const std::set<const Flag*>& given,
                 std::set<const Flag*>& seen) {
   const auto [key, text] = split_once(line, '=');
   if (key.size() == line.size()) throw ConfigError(fmt::format("'{}' has no =; write key = value", printable(line)));
@@ -88,8 +94,13 @@ void apply_line(std::string_view line, const Flags& flags, const std::set<const 
 
 }  // namespace
 
-void apply_config_file(const std::string& path, const Flags& flags, const std::set<const Flag*>& given) {
-  const std::string text = read_text(path);
+void apply_config_file(const std::string& path, const FlagSets& flags, const std::set<const Flag*>& given) {
+  apply_config_text(read_text(path), path, flags, given);
+}
+
+void apply_config_text(std::string_view contents, const std::string& path, const FlagSets& flags,
+                       const std::set<const Flag*>& given) {
+  const std::string_view text = checked_text(contents, path);
   const char line_end = text.find('\n') == std::string::npos ? '\r' : '\n';
   std::set<const Flag*> seen;
   std::string_view rest = text;

@@ -7,7 +7,13 @@
 
 namespace dspark::cli {
 
+/// A key belongs to the first that has it.
+using FlagSets = std::vector<const Flags*>;
+
 /// Sets every flag that the file has, but those in `given`. Throws ConfigError with the file's name and the line.
-void apply_config_file(const std::string& path, const Flags& flags, const std::set<const Flag*>& given);
+void apply_config_file(const std::string& path, const FlagSets& flags, const std::set<const Flag*>& given);
+/// The same for its contents.
+void apply_config_text(std::string_view contents, const std::string& path, const FlagSets& flags,
+                       const std::set<const Flag*>& given);
 
 }  // namespace dspark::cli

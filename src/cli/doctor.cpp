@@ -5,6 +5,9 @@
 
 #include "cli/command.hpp"
 #include "cli/spec_options.hpp"
+#include "drafter/checkpoint/checkpoint.hpp"
+#include "drafter/checkpoint/spec.hpp"
+#include "server/options.hpp"
 #include "transport/server/network_transport.hpp"
 #include "worker/worker.hpp"
 
@@ -27,16 +30,19 @@ class Doctor final : public Command {
   void declare(Flags& flags) override {
     flags.text("address", "ADDRESS", address_, "Where the worker is to serve RDMA");
     declare_spec(flags, spec_);
-    flags.number("--max-connections", max_connections_, "As for serve", 2, 128);
+    flags.number("--max-connections", worker_.network.max_connections, "As for serve", 2, 128);
+    flags.number("--max-engines", worker_.max_engines, "As for serve", 1, worker::kMaxEngines);
+    // For the worker's config file.
+    flags.list(kListenFlags, "HOST:PORT", worker_.network.listen, "");
+    flags.choice("--rdma", worker_.network.rdma, rdma_uses(), "");
+    flags.text("--drafter", "KIND", workers_drafter_, "");
     flags.toggle("--json", json_, "Print one JSON array");
   }
 
   int run() override {
-    const Geometry geometry = protocol::overlay(spec_).geometry;
-    geometry.validate();
+    const std::uint32_t connections = server::completed(worker_).network.max_connections;
     const std::vector<ops::Finding> findings =
-        ops::examine_machine(address_.empty() ? std::nullopt : std::optional(resolve(address_)),
-                             transport::locked_bytes(worker::message_limits(geometry), max_connections_));
+        ops::examine_machine(rdma_address(), transport::locked_bytes(worker::message_limits(geometry()), connections));
     nlohmann::ordered_json all = nlohmann::json::array();
     for (const auto& [subject, verdict, detail, fix] : findings) {
       all.push_back({{"subject", subject}, {"verdict", name_of(verdict)}, {"detail", detail}, {"fix", fix}});
@@ -50,9 +56,29 @@ class Doctor final : public Command {
   }
 
  private:
+  /// A checkpoint in a folder brings its own.
+  [[nodiscard]] Geometry geometry() const {
+    const auto [kind, source] = split_once(workers_drafter_, ':');
+    if ((kind == "dspark" || kind == "torch") && std::filesystem::exists(source)) {
+      return checkpoint::spec_for(checkpoint::Checkpoint({.drafter = std::string(source)}).model(), spec_).geometry;
+    }
+    Geometry given = protocol::overlay(spec_).geometry;
+    given.validate();
+    return given;
+  }
+
+  /// The one that must have RDMA, if any.
+  [[nodiscard]] std::optional<transport::Ip> rdma_address() const {
+    if (!address_.empty()) return resolve(address_);
+    if (worker_.network.rdma != RdmaUse::require) return {};
+    const transport::SocketAddress first = transport::HostPort::parse(worker_.network.listen.front()).resolve().front();
+    return first.is_wildcard() ? std::nullopt : std::optional(first.ip());
+  }
+
   std::string address_;
+  std::string workers_drafter_;
   PartialSpec spec_;
-  std::uint32_t max_connections_ = NetworkOptions{}.max_connections;
+  ServerOptions worker_;
   bool json_ = false;
 };
 

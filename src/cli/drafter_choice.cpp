@@ -1,8 +1,11 @@
 #include "cli/drafter_choice.hpp"
 
 #include "base/allowance.hpp"
+#include "base/setting_error.hpp"
 #include "cli/hub.hpp"
 #include "cli/spec_options.hpp"
+#include "drafter/checkpoint/spec.hpp"
+#include "drafter/native/kernels.hpp"
 
 namespace dspark::cli {
 namespace {
@@ -15,7 +18,13 @@ constexpr unsigned kMaxThreads = 1024;
 
 void DrafterChoice::declare(Flags& flags) {
   using std::chrono::seconds;
-  flags.text("--drafter", "KIND", choice_, std::string(kForms));
+  flags.text("--drafter", "KIND", choice_, fmt::format("{} [hash]", kForms));
+  flags.add({"--drafter-option", "KEY=VALUE", "python: a keyword argument for the factory; repeatable",
+             [this](const std::string& value) {
+               if (value.starts_with('=') || value.find('=') == std::string::npos) throw ConfigError("write KEY=VALUE");
+               factory_options_.push_back(value);
+             },
+             Flag::Kind::repeatable});
   flags.text("--target", "DIR_OR_HUB_ID", target_, "dspark, torch: the model whose tables the drafter borrows");
   declare_spec(flags, spec_);
   flags.number("--threads", threads_, "dspark, torch: threads for the model; 0 for every core", 0, kMaxThreads);
@@ -30,25 +39,58 @@ void DrafterChoice::declare(Flags& flags) {
   flags.duration<seconds>("--idle-unload", idle_unload_, "End the child after N seconds with no engine; 0 for never");
 }
 
-DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const {
-  const auto [kind, source] = split_once(choice_, ':');
+std::optional<Spec> DrafterChoice::check(bool reload_beside) const {
+  const auto [kind, source] = kind_and_source();
+  const bool is_built_in = kind == "hash" || kind == "null";
   const bool is_child = kind == "torch" || kind == "python" || kind == "exec";
-  if (choice_ != "hash" && choice_ != "null" && (source.empty() || (kind != "dspark" && !is_child))) {
+  if (is_built_in ? choice_.find(':') != std::string::npos : source.empty() || (kind != "dspark" && !is_child)) {
     throw ConfigError(fmt::format("'{}' is not a drafter; --drafter is {}", printable(choice_), kForms));
   }
   refuse_flags_of_other_kinds(kind);
-  if (supervision.reload_beside && !is_child) {
+  if (reload_beside && !is_child) {
     throw ConfigError(fmt::format("--reload is for --drafter torch, python or exec, not {}; leave it out", kind));
   }
-  if (kind == "dspark") {
-    const checkpoint::Source files = {std::string(source), target_, download_with(python_interpreter(python_))};
-    return {make_native_drafter({files, spec_, threads_, weights_, instruction_set_})};
+  if (choice_.empty())
+    log::warn("no --drafter is given, so this serves `hash`, whose drafts are for tests and of no use to a model");
+  if (is_built_in) return protocol::overlay(spec_);
+  if (is_child) check_child(kind, source);
+  if (kind == "dspark") native::choose_kernels(instruction_set_);
+  if (kind == "python" || kind == "exec") return {};
+  // The child shows a download's progress, and keeps it off the clock.
+  if (kind == "torch" && checkpoint::is_hub_id(source) && !std::filesystem::exists(source)) return {};
+  checkpoint::Checkpoint checkpoint(files());
+  if (!checkpoint.is_on_hub()) checkpoint.open_weights();
+  return checkpoint::spec_for(checkpoint.model(), spec_);
+}
+
+void DrafterChoice::check_child(std::string_view kind, std::string_view source) const {
+  child::check_idle_unload(idle_unload_);
+  child::require_program(kind == "exec" ? std::string(source) : python_interpreter(python_));
+  if (const auto [module, factory] = split_once(source, ':'); kind == "python" && (module.empty() || factory.empty())) {
+    throw ConfigError(fmt::format("'{}' is not of the form python:MODULE:FACTORY", printable(choice_)));
   }
-  if (!is_child) {
-    const Spec spec = protocol::overlay(spec_);
-    spec.geometry.validate();
-    return {kind == "hash" ? make_hash_drafter(spec) : make_null_drafter(spec)};
+  if (!dtype_.empty() && dtype_ != "float32" && dtype_ != "bfloat16") {
+    throw SettingError({"dtype"}, fmt::format("dtype {} is not supported; use float32 or bfloat16", printable(dtype_)));
   }
+  if (!device_.empty() && device_ != "cpu" && split_once(device_, ':').first != "cuda") {
+    throw SettingError({"device"},
+                       fmt::format("device {} is not available; use cpu, cuda or cuda:N", printable(device_)));
+  }
+}
+
+std::pair<std::string_view, std::string_view> DrafterChoice::kind_and_source() const {
+  return split_once(choice_.empty() ? "hash" : std::string_view(choice_), ':');
+}
+
+checkpoint::Source DrafterChoice::files() const {
+  return {std::string(kind_and_source().second), target_, download_with(python_interpreter(python_))};
+}
+
+DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const {
+  const auto [kind, source] = kind_and_source();
+  if (kind == "hash") return {make_hash_drafter(protocol::overlay(spec_))};
+  if (kind == "null") return {make_null_drafter(protocol::overlay(spec_))};
+  if (kind == "dspark") return {make_native_drafter({files(), spec_, threads_, weights_, instruction_set_})};
 
   supervision.command = kind == "exec" ? std::vector{std::string(source)} : python_command();
   // It polls beside the data thread.
@@ -72,11 +114,13 @@ void DrafterChoice::refuse_flags_of_other_kinds(std::string_view kind) const {
   only_for(!instruction_set_.empty(), "--isa", "dspark");
   only_for(!device_.empty(), "--device", "torch");
   only_for(!dtype_.empty(), "--dtype", "torch");
+  only_for(!factory_options_.empty(), "--drafter-option", "python");
   only_for(idle_unload_ != Duration{}, "--idle-unload", "torch, python or exec");
 }
 
 std::vector<std::string> DrafterChoice::python_command() const {
   std::vector<std::string> command = {python_interpreter(python_), "-m", "dsparkd._child", choice_};
+  for (const std::string& option : factory_options_) command.push_back("--option=" + option);
   if (!target_.empty()) command.push_back("--target=" + target_);
   if (!device_.empty()) command.push_back("--device=" + device_);
   if (!dtype_.empty()) command.push_back("--dtype=" + dtype_);

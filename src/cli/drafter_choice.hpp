@@ -16,14 +16,20 @@ class DrafterChoice {
   };
 
   void declare(Flags& flags);
-  /// Throws ConfigError. A child takes its step timeout and spin from `supervision`.
+  /// Throws ConfigError for what can be told without loading the model. Gives the spec if that can, less its identity.
+  [[nodiscard]] std::optional<Spec> check(bool reload_beside) const;
+  /// After `check`. Throws ConfigError. A child takes its step timeout and spin from `supervision`.
   [[nodiscard]] Loaded load(child::ChildOptions supervision) const;
 
  private:
+  [[nodiscard]] std::pair<std::string_view, std::string_view> kind_and_source() const;
+  [[nodiscard]] checkpoint::Source files() const;
+  void check_child(std::string_view kind, std::string_view source) const;
   void refuse_flags_of_other_kinds(std::string_view kind) const;
   [[nodiscard]] std::vector<std::string> python_command() const;
 
-  std::string choice_ = "hash";
+  std::string choice_;
+  std::vector<std::string> factory_options_;
   std::string target_;
   PartialSpec spec_;
   std::string python_;

@@ -26,6 +26,7 @@ struct Flag {
   /// Throws ConfigError with what it expected. A toggle gets "true" or "false".
   std::function<void(const std::string& value)> set;
   Kind kind = Kind::value;
+  /// Unless there is a config file, which may stand in for it.
   bool required = false;
 };
 

@@ -69,6 +69,7 @@ class Inspect final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.text("source", "DIR_OR_HUB_ID", source_.drafter, "The checkpoint").required = true;
+    flags.text("--drafter", "KIND", workers_drafter_, "");
     flags.text("--target", "DIR_OR_HUB_ID", source_.target, "As for serve; a folder's tables are checked");
     declare_spec(flags, given_);
     flags.text("--python", "PATH", python_, "The interpreter that fetches a hub id [$DSPARKD_PYTHON, else python3]");
@@ -76,6 +77,12 @@ class Inspect final : public Command {
   }
 
   int run() override {
+    if (source_.drafter.empty()) {
+      const auto [kind, source] = split_once(workers_drafter_, ':');
+      if (kind != "dspark" && kind != "torch")
+        throw ConfigError("the config file's drafter has no checkpoint; give one");
+      source_.drafter = source;
+    }
     source_.download = download_with(python_interpreter(python_));
     checkpoint::Checkpoint checkpoint(source_);
     // Reading a header on the hub would download the whole file.
@@ -105,6 +112,7 @@ class Inspect final : public Command {
 
  private:
   checkpoint::Source source_;
+  std::string workers_drafter_;
   PartialSpec given_;
   std::string python_;
   bool json_ = false;

@@ -23,13 +23,19 @@ class Subcommand {
     for (const Flag& flag : flags_.all()) add(flag);
     app_->add_option("--config", config_path_, "Read flags from key = value lines; the command line wins")
         ->type_name("FILE");
+    app_->callback([this] {
+      for (const Flag& flag : flags_.all()) {
+        if (flag.required && !given_.contains(&flag) && app_->count("--config") == 0)
+          throw CLI::RequiredError(flag.names);
+      }
+    });
   }
 
   [[nodiscard]] bool chosen() const { return app_->parsed(); }
 
   int run() {
     try {
-      if (app_->count("--config") > 0) apply_config_file(config_path_, flags_, given_);
+      if (app_->count("--config") > 0) read_config_file();
       return command_->run();
     } catch (const SettingError& error) {
       return fail(error.what() + name_flags(error.settings()));
@@ -39,6 +45,14 @@ class Subcommand {
   }
 
  private:
+  /// Every command takes the worker's file. The keys that it has no use for are only checked.
+  void read_config_file() {
+    const std::unique_ptr<Command> unused_worker = make_serve();
+    Flags workers_flags;
+    unused_worker->declare(workers_flags);
+    apply_config_file(config_path_, {&flags_, &workers_flags}, given_);
+  }
+
   int fail(const std::string& message) {
     log::flush();
     command_->on_failure(message);
@@ -58,7 +72,7 @@ class Subcommand {
   void add(const Flag& flag) {
     CLI::Option* option = flag.kind == Flag::Kind::toggle ? app_->add_flag(flag.names, flag.help)
                                                           : app_->add_option(flag.names, flag.help);
-    option->type_name(flag.value_name)->required(flag.required);
+    option->type_name(flag.value_name);
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
     if (flag.help.empty()) option->group("");
     option->each([this, &flag](const std::string& value) {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.hpp"
+#include "base/memory.hpp"
 #include "cli/command.hpp"
 #include "cli/drafter_choice.hpp"
 #include "cli/inject_option.hpp"
@@ -12,6 +13,7 @@
 #include "dspark/server.hpp"
 #include "protocol/spec_json.hpp"
 #include "server/exit.hpp"
+#include "server/options.hpp"
 #include "transport/server/network_transport.hpp"
 #include "transport/wire/priority.hpp"
 #include "worker/worker.hpp"
@@ -62,9 +64,20 @@ void serve_until_stopped(const Fd& signals, const Server& server, child::Supervi
   }
 }
 
+/// The worker that a check is for may be running, and have its ports.
+ServerOptions on_free_ports(ServerOptions options) {
+  const auto free = [](std::string& address) {
+    address = transport::HostPort{transport::HostPort::parse(address).host, 0}.text();
+  };
+  std::ranges::for_each(options.network.listen, free);
+  if (!options.metrics.empty()) free(options.metrics);
+  return options;
+}
+
 class Serve final : public Command {
  public:
   void declare(Flags& flags) override {
+    flags.toggle("--check", check_only_, "Check the flags and exit, without loading the model; safe beside a worker");
     declare_network(flags);
     drafter_.declare(flags);
     flags.text("--name", "TEXT", options_.name, "What clients see in HELLO and STATS");
@@ -97,9 +110,12 @@ class Serve final : public Command {
     }
     if (no_rdma_) options_.network.rdma = RdmaUse::off;
     // Before the model, which may take minutes to load.
-    transport::check_options(options_.network);
-    std::ignore = transport::AllowList(options_.metrics_allow);
-    worker::check_options(options_.name, options_.cpu);
+    server::check_options(check_only_ ? on_free_ports(options_) : options_);
+    if (const std::optional<Spec> spec = drafter_.check(reload_beside_)) check_with(*spec);
+    if (check_only_) {
+      print_line({{"valid", true}});
+      return kExitOk;
+    }
     options_.on_drafter_dead = server::exit_for_failed_drafter;
     const auto [drafter, supervisor] = drafter_.load(
         {.step_timeout = options_.step_timeout, .spin = options_.network.spin, .reload_beside = reload_beside_});
@@ -119,18 +135,24 @@ class Serve final : public Command {
   }
 
   void on_failure(std::string_view message) override {
-    print_line({{"ready", false}, {"error", {{"kind", "config"}, {"message", message}}}});
+    print_line({{check_only_ ? "valid" : "ready", false}, {"error", {{"kind", "config"}, {"message", message}}}});
   }
 
  private:
+  void check_with(const Spec& spec) const {
+    worker::check_spec(spec, options_.max_engines);
+    // A worker that is about to be replaced has the memory now.
+    if (check_only_) return;
+    const std::uint32_t connections = server::completed(options_).network.max_connections;
+    require_room(transport::locked_bytes(worker::message_limits(spec.geometry), connections), "the buffers");
+  }
+
   void declare_network(Flags& flags) {
     NetworkOptions& network = options_.network;
-    flags.list("--listen,--ofl,--tcp-stub", "HOST:PORT", network.listen, "Repeatable; port 0 picks one");
+    flags.list(kListenFlags, "HOST:PORT", network.listen, "Repeatable; port 0 picks one");
     flags.list("--allow", "CIDR", network.allow, "Who may connect; repeatable. A wildcard address needs it, or a key");
     flags.text("--key-file", "PATH", network.key_file, "A shared secret; peers without it are not served");
-    flags.choice("--rdma", network.rdma,
-                 {{"auto", RdmaUse::automatic}, {"require", RdmaUse::require}, {"off", RdmaUse::off}},
-                 "auto serves TCP alone where there is no device");
+    flags.choice("--rdma", network.rdma, rdma_uses(), "auto serves TCP alone where there is no device");
     flags.text("--rdma-device", "NAME", network.rdma_device, "The device that must carry the listen address");
     flags.number("--gid-index", network.gid_index, "The GID that must carry the listen address");
     flags.number("--traffic-class", network.traffic_class, "Of RDMA packets");
@@ -145,6 +167,7 @@ class Serve final : public Command {
 
   ServerOptions options_;
   DrafterChoice drafter_;
+  bool check_only_ = false;
   bool no_rdma_ = false;
   bool reload_beside_ = false;
   Duration drain_timeout_ = 5s;

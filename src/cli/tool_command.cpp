@@ -4,12 +4,14 @@
 
 #include "cli/spec_options.hpp"
 #include "tools/reports.hpp"
+#include "transport/wire/address.hpp"
 
 namespace dspark::cli {
 
 void ToolCommand::declare(Flags& flags) {
   flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://|shm://]HOST:PORT").required =
       true;
+  flags.list(kListenFlags, "HOST:PORT", workers_addresses_, "");
   declare_own(flags);
   flags.text("--key-file", "PATH", target_.key_file, "The worker's shared secret");
   flags.toggle("--sampled", sampled_, "Use a sampled session");
@@ -24,6 +26,12 @@ void ToolCommand::on_failure(std::string_view message) {
 
 tools::Target ToolCommand::target() const {
   tools::Target target = target_;
+  if (target.endpoint.empty()) {
+    transport::HostPort worker = transport::HostPort::parse(workers_addresses_.front());
+    if (const auto address = worker.resolve().front(); address.is_wildcard())
+      worker.host = address.family() == AF_INET ? "127.0.0.1" : "::1";
+    target.endpoint = worker.text();
+  }
   target.mode = sampled_ ? Mode::sampled : Mode::greedy;
   return target;
 }

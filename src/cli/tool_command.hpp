@@ -19,6 +19,8 @@ class ToolCommand : public Command {
 
  private:
   tools::Target target_;
+  /// From the worker's config file, for want of an endpoint.
+  std::vector<std::string> workers_addresses_ = NetworkOptions{}.listen;
   bool sampled_ = false;
   bool json_ = false;
 };

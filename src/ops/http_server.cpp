@@ -17,7 +17,9 @@ constexpr int kAcceptsPerTurn = 4;
 constexpr std::size_t kMaxRequestBytes = 16 << 10;
 constexpr Duration kPeerTimeLimit = 5s;
 
-transport::Socket listen_at(std::string_view host_port) {
+}  // namespace
+
+transport::Socket listen_for_http(std::string_view host_port) {
   int error = 0;
   for (const transport::SocketAddress& address : transport::HostPort::parse(host_port).resolve()) {
     if (auto listener = transport::listen_on(address)) return std::move(*listener);
@@ -30,16 +32,10 @@ transport::Socket listen_at(std::string_view host_port) {
                                  host_port, errno_text(error)));
 }
 
-bool has_ended(std::string_view request) {
-  return request.find("\n\r\n") != std::string_view::npos || request.find("\n\n") != std::string_view::npos;
-}
-
-}  // namespace
-
 HttpServer::HttpServer(std::string_view host_port, transport::AllowList allow, Pages pages)
     : allow_(std::move(allow)),
       pages_(std::move(pages)),
-      listener_(listen_at(host_port)),
+      listener_(listen_for_http(host_port)),
       thread_(start_thread("dspark-http", [this] {
         for (wait_for_events(); !is_readable(stop_.fd()); wait_for_events()) {
           accept_peers();
@@ -83,21 +79,11 @@ bool HttpServer::advance(Peer& peer) const {
     const auto bytes = peer.socket.receive_some(std::as_writable_bytes(std::span(piece)));
     if (!bytes) return false;
     peer.request.append(piece.data(), *bytes);
-    if (!has_ended(peer.request)) return peer.request.size() < kMaxRequestBytes;
-    peer.unsent = respond_to(peer.request);
+    if (!is_whole_request(peer.request)) return peer.request.size() < kMaxRequestBytes;
+    peer.unsent = respond_to(peer.request, pages_);
   }
   const auto bytes = peer.socket.send_some(std::as_bytes(std::span(peer.unsent)));
   return bytes && !peer.unsent.erase(0, *bytes).empty();
-}
-
-std::string HttpServer::respond_to(std::string_view request) const {
-  const auto [method, rest] = split_once(request, ' ');
-  const Page page = method == "GET" || method == "HEAD" ? pages_(rest.substr(0, rest.find_first_of(" ?\r\n")))
-                                                        : Page{"405 Method Not Allowed", "use GET\n"};
-  return fmt::format(
-      "HTTP/1.1 {}\r\nAllow: GET, HEAD\r\nConnection: close\r\nContent-Length: {}\r\n"
-      "Content-Type: text/plain; version=0.0.4\r\n\r\n{}",
-      page.status, page.text.size(), method == "HEAD" ? "" : page.text);
 }
 
 }  // namespace dspark::ops

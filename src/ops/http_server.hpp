@@ -1,19 +1,17 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <list>
 #include <string>
 #include <thread>
 
+#include "ops/http.hpp"
 #include "transport/wire/socket.hpp"
 
 namespace dspark::ops {
 
-struct Page {
-  std::string_view status = "200 OK";
-  std::string text;
-};
+/// Throws ConfigError.
+transport::Socket listen_for_http(std::string_view host_port);
 
 /// Serves plain-text pages by path, one request to a connection, on a thread of its own.
 ///
@@ -21,8 +19,6 @@ struct Page {
 /// server with a pool of threads, such as the one that prometheus-cpp comes with, is stalled by a few silent peers.
 class HttpServer {
  public:
-  using Pages = std::function<Page(std::string_view path)>;
-
   /// Throws ConfigError.
   HttpServer(std::string_view host_port, transport::AllowList allow, Pages pages);
   HttpServer(const HttpServer&) = delete;
@@ -43,7 +39,6 @@ class HttpServer {
   void accept_peers();
   /// False once the peer has had its answer or must go.
   bool advance(Peer& peer) const;
-  [[nodiscard]] std::string respond_to(std::string_view request) const;
 
   transport::AllowList allow_;
   Pages pages_;

@@ -4,6 +4,7 @@
 #include <fmt/chrono.h>
 #include <sys/stat.h>
 
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "base/setting_error.hpp"
@@ -24,21 +25,29 @@ std::vector<std::string> listeners_of(const std::vector<std::string>& endpoints)
   return listeners;
 }
 
+[[noreturn]] void throw_cannot_write(const std::string& path, int error) {
+  throw SettingError({"status_file"},
+                     fmt::format("cannot write the status file {}: {}; choose a folder that exists and is writable",
+                                 path, errno_text(error)));
+}
+
 }  // namespace
+
+void check_status_path(const std::string& path) {
+  struct stat existing {};
+  if (::stat(path.c_str(), &existing) == 0 && !S_ISREG(existing.st_mode)) {
+    throw SettingError({"status_file"},
+                       fmt::format("the status file {} is not a regular file; give the path of one", path));
+  }
+  const std::string folder = std::filesystem::path(path).replace_filename(".");
+  if (::faccessat(AT_FDCWD, folder.c_str(), W_OK, AT_EACCESS) != 0) throw_cannot_write(path, errno);
+}
 
 StatusFile::StatusFile(std::string path, const std::vector<std::string>& endpoints, std::function<std::string()> stats)
     : path_(std::move(path)), listeners_(listeners_of(endpoints)), stats_(std::move(stats)) {
-  struct stat existing {};
-  if (::stat(path_.c_str(), &existing) == 0 && !S_ISREG(existing.st_mode)) {
-    throw SettingError({"status_file"},
-                       fmt::format("the status file {} is not a regular file; give the path of one", path_));
-  }
+  check_status_path(path_);
   const int error = write();
-  if (error != 0 && error != ENOSPC && error != EDQUOT) {
-    throw SettingError({"status_file"},
-                       fmt::format("cannot write the status file {}: {}; choose a folder that exists and is writable",
-                                   path_, errno_text(error)));
-  }
+  if (error != 0 && error != ENOSPC && error != EDQUOT) throw_cannot_write(path_, error);
   log_change(error);
   ticker_.emplace("dspark-status", 5s, [this] { log_change(write()); });
 }

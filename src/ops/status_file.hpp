@@ -9,6 +9,9 @@
 
 namespace dspark::ops {
 
+/// Throws ConfigError if no status file could be written there.
+void check_status_path(const std::string& path);
+
 /// Keeps STATS, with the listeners, the process id and the time, in a file that is never seen half written.
 class StatusFile {
  public:

@@ -1,3 +1,3 @@
 dspark_library(dspark_server
-  SOURCES exit.cpp server.cpp service.cpp
+  SOURCES exit.cpp options.cpp server.cpp service.cpp
   LINKS dspark_ops dspark_transport dspark_worker)

@@ -3,39 +3,20 @@
 
 #include <thread>
 
-#include "base/setting_error.hpp"
 #include "ops/http_server.hpp"
 #include "ops/metrics.hpp"
 #include "ops/status_file.hpp"
+#include "server/options.hpp"
 #include "server/service.hpp"
 #include "transport/server/network_transport.hpp"
 #include "worker/worker.hpp"
 
 namespace dspark {
-namespace {
-
-/// With connections enough for its engines.
-ServerOptions completed(ServerOptions options) {
-  if (options.max_engines == 0 || options.max_engines > worker::kMaxEngines) {
-    throw SettingError({"max_engines"},
-                       fmt::format("max_engines is {}; give 1 to {}", options.max_engines, worker::kMaxEngines));
-  }
-  std::uint32_t& connections = options.network.max_connections;
-  if (connections == NetworkOptions{}.max_connections) connections += options.max_engines - 1;
-  if (options.max_engines > 1 && connections <= options.max_engines) {
-    throw SettingError({"max_connections", "max_engines"},
-                       fmt::format("{} connections leave no room beside {} engines; give more, or leave it out",
-                                   connections, options.max_engines));
-  }
-  return options;
-}
-
-}  // namespace
 
 struct Server::Parts {
   /// Without a transport, it makes the built-in one.
   Parts(const ServerOptions& given, Drafter& drafter, Transport* transport)
-      : options(completed(given)),
+      : options(server::completed(given)),
         figures(options.max_engines),
         health(drafter,
                {options.step_timeout, options.on_drafter_dead, options.drafter_ready, &figures.drafter_restarts}) {

@@ -9,7 +9,16 @@
 namespace dspark::worker {
 namespace {
 
-void validate(const Spec& spec, std::size_t max_engines) {
+void pin(std::jthread& thread, unsigned cpu) {
+  cpu_set_t only;
+  CPU_ZERO(&only);
+  CPU_SET(cpu, &only);
+  ::pthread_setaffinity_np(thread.native_handle(), sizeof only, &only);
+}
+
+}  // namespace
+
+void check_spec(const Spec& spec, std::size_t max_engines) {
   spec.geometry.validate();
   if (max_engines > spec.geometry.max_slots) {
     throw SettingError({"max_engines", "max_slots"}, fmt::format("{} engines cannot share {} slots; raise max_slots",
@@ -23,15 +32,6 @@ void validate(const Spec& spec, std::size_t max_engines) {
     throw ConfigError("a vocabulary under 32 cannot be sampled; the drafter must not offer sampling");
   }
 }
-
-void pin(std::jthread& thread, unsigned cpu) {
-  cpu_set_t only;
-  CPU_ZERO(&only);
-  CPU_SET(cpu, &only);
-  ::pthread_setaffinity_np(thread.native_handle(), sizeof only, &only);
-}
-
-}  // namespace
 
 void check_options(const std::string& name, std::optional<unsigned> cpu) {
   if (name.size() > protocol::HelloReply{}.name.size()) {
@@ -52,7 +52,7 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, Drafter
                std::optional<unsigned> cpu, Faults faults)
     : transport_(&transport), health_(&health) {
   const Spec spec = drafter.spec();
-  validate(spec, figures.engines.size());
+  check_spec(spec, figures.engines.size());
   check_options(name, cpu);
   const MessageLimits limits = message_limits(spec.geometry);
   // The transport's buffers, and then room for the rows of a merged batch.

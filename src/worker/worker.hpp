@@ -6,7 +6,8 @@
 
 namespace dspark::worker {
 
-/// Throws ConfigError if a worker would refuse them.
+/// Both throw ConfigError if a worker would refuse them.
+void check_spec(const Spec& spec, std::size_t max_engines);
 void check_options(const std::string& name, std::optional<unsigned> cpu);
 
 MessageLimits message_limits(const Geometry& geometry);

@@ -209,13 +209,17 @@ def test_what_a_child_started_ends_with_a_worker_that_is_still_loading(mood, num
 @pytest.mark.parametrize("reader_closes", [False, True], ids=["never read", "closed"])
 def test_a_child_may_print_whatever_becomes_of_the_log(mood, reader_closes):
     reader, writer = os.pipe()
-    with open(reader, "rb") as log, open(writer, "wb") as stderr:
-        with Worker(*MOODY, stderr=stderr) as worker, Engine.on(worker) as engine:
-            if reader_closes:
-                log.close()
-            mood("chatter")
-            engine.decode(10)
-            assert engine.stats()["drafter_restarts"] == 0
+    with (
+        open(reader, "rb") as log,
+        open(writer, "wb") as stderr,
+        Worker(*MOODY, stderr=stderr) as worker,
+        Engine.on(worker) as engine,
+    ):
+        if reader_closes:
+            log.close()
+        mood("chatter")
+        engine.decode(10)
+        assert engine.stats()["generation"] == 1
 
 
 def test_a_pause_of_the_worker_and_its_child_is_no_hang(mood):

@@ -24,6 +24,7 @@ def test_a_drafter_trained_on_one_answer_drafts_that_answer(tmp_path, monkeypatc
 
     assert not set(HELD_OUT) & set(training_prompts())
     example("train_drafter.py", tmp_path, "--prompts=1", "--answer-tokens=12", "--steps=20")
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     output = example(
         "speculate.py", training_prompts()[0], "--target", TARGET, "--drafter", tmp_path, "--max-new-tokens=12"
     )

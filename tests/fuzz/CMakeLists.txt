@@ -19,6 +19,8 @@ endfunction()
 
 dspark_fuzzer(child_lines LINKS dspark_child)
 dspark_fuzzer(config LINKS dspark_checkpoint)
+dspark_fuzzer(config_file LINKS dspark_flags)
+dspark_fuzzer(http LINKS dspark_ops)
 dspark_fuzzer(settings LINKS dspark_transport)
 dspark_fuzzer(framing LINKS dspark_server)
 dspark_fuzzer(messages LINKS dspark_drafter dspark_worker)

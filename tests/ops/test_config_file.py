@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support import wire
-from support.worker import Worker, run
+from support.worker import DATA, Worker, run
 
 PLAIN = "name = rack four\ntaps = 1,2\nnum-spec = 4\nno-rdma = true\n"
 AS_PEOPLE_SAVE_IT = {
@@ -85,3 +85,21 @@ def test_a_file_that_cannot_be_read(tmp_path, name, cause):
     result = run("serve", "--listen", "127.0.0.1:0", "--config", tmp_path / name)
     assert result.returncode == 1
     assert cause in result.stderr
+
+
+def test_the_other_commands_take_the_workers_file(path, tmp_path):
+    (tmp_path / "key").write_text("7" * 64)
+    settings = f"drafter = dspark:{DATA}/checkpoints/vanilla\nkey-file = {tmp_path}/key\nspin-ms = 1\nmax-engines = 2\n"
+    path.write_text(settings)
+    with Worker("--config", path, geometry=None) as worker:
+        path.write_text(settings + f"listen = 127.0.0.1:{worker.port}\n")
+        for command in ("probe --hello", "bench --rounds=2 --shapes=1x1", "hammer --rounds=1", "inspect", "doctor"):
+            done = run(*command.split(), "--config", path)
+            assert done.returncode == 0, done.stderr
+    assert "a worker locks 80." in done.stdout
+
+    path.write_text(settings + "rdma = require\n")
+    assert run("doctor", "--config", path).returncode == 1
+    path.write_text("spin-ms = soon\n")
+    assert "dsparkd.conf:1: spin-ms is 'soon'" in run("probe", "--config", path).stderr
+    assert run("probe").returncode == 2

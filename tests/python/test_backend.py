@@ -155,3 +155,13 @@ def test_a_device_that_died_while_idle_shows_at_the_next_hello():
         with wire.Session(wire.connect(worker.endpoint), SMALL) as session:
             assert wire.frame_status(session.hello()) == wire.INTERNAL
         assert get(worker.metrics_port, "/healthz") == (503, "the drafter says that it is unhealthy\n")
+
+
+def test_sampling_is_on_offer_if_the_backend_can_do_it():
+    def spec(backend, **offers):
+        return dsparkd.BackendDrafter(backend, drafters.geometry_of(), **offers).spec
+
+    greedy = Backend()
+    greedy.draft_sampled = None
+    assert spec(Backend()).offers_sampling and not spec(Backend()).offers_margins
+    assert not spec(Backend(), offers_sampling=False).offers_sampling and not spec(greedy).offers_sampling

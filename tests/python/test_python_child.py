@@ -80,3 +80,11 @@ def test_the_packages_command_gives_the_child_its_own_interpreter():
     environment = {"PYTHONPATH": os.environ["PYTHONPATH"], "PATH": "/nowhere"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
     assert done.returncode == 1 and "the weights are gone" in done.stdout
+
+
+def test_options_reach_the_factory_as_keywords(tmp_path):
+    (tmp_path / "conf").write_text("drafter-option = root=/srv/a,b\ndrafter-option = tp-size = 2\n")
+    with Worker("--drafter", FACTORY + "optioned", "--config", tmp_path / "conf") as worker:
+        worker.wait_for_log("'/srv/a,b' 2")
+    done = run("serve", "--listen=127.0.0.1:0", "--drafter", FACTORY + "optioned", "--drafter-option", "rot=a")
+    assert "optioned cannot be called" in done.stdout

@@ -82,6 +82,11 @@ def chatty(geometry):
     return Moody(geometry)
 
 
+def optioned(geometry, root, tp_size=1):
+    print(f"{root!r} {tp_size!r}")
+    return Moody(geometry)
+
+
 def raising(geometry):
     raise OSError("the weights are gone")
 

@@ -20,6 +20,10 @@ class OptionalRdma final : public Acceptor {
       : required_(requires_rdma(options)),
         verbs_(options.rdma == RdmaUse::off ? nullptr : make_verbs_acceptor(options)) {}
 
+  void check_address(const SocketAddress& address) override {
+    if (required_) offer(address);
+  }
+
   void open(MessageLimits limits, const std::vector<MutableBytes>& buffers) override {
     if (verbs_) verbs_->open(limits, buffers);
   }

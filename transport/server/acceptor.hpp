@@ -34,6 +34,8 @@ class Acceptor {
   Acceptor& operator=(const Acceptor&) = delete;
   virtual ~Acceptor() = default;
 
+  /// In place of `open`: throws what `offer` would, as far as that can be told without buffers.
+  virtual void check_address(const SocketAddress& /*address*/) {}
   /// Every seat's buffers lie in `buffers`.
   virtual void open(MessageLimits limits, const std::vector<MutableBytes>& buffers) = 0;
   /// Starts serving on an address of the TCP port. Throws ConfigError if the options demand what it cannot do.

@@ -75,7 +75,10 @@ std::vector<Socket> bind_listeners(const NetworkOptions& options) {
 void check_options(const NetworkOptions& options) {
   std::ignore = AllowList(options.allow);
   std::ignore = Key::load(options.key_file);
-  bind_listeners(validated(options));
+  const std::vector<Socket> listeners = bind_listeners(validated(options));
+  for (const auto& acceptor : make_acceptors(options)) {
+    for (const Socket& listener : listeners) acceptor->check_address(SocketAddress::local_of(listener.fd()));
+  }
 }
 
 std::size_t locked_bytes(MessageLimits limits, std::uint32_t max_connections) {

@@ -9,6 +9,7 @@
 #include <array>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
@@ -22,6 +23,11 @@ constexpr const char* kGone = "it has gone";
 /// The same on x86-64 and Arm. Older kernel headers have no name for it.
 constexpr long kSysPidfdOpen = 434;
 constexpr Duration kLastWaitForExit = std::chrono::seconds{1};
+
+[[noreturn]] void throw_cannot_run(const std::string& program, int error) {
+  throw SettingError({"python", "drafter"},
+                     fmt::format("cannot run {}: {}; check its path", program, errno_text(error)));
+}
 
 class SpawnSettings {
  public:
@@ -52,8 +58,7 @@ class SpawnSettings {
     for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
     pid_t pid = 0;
     if (const int error = ::posix_spawnp(&pid, arguments[0], &files_, &attributes_, arguments.data(), environ)) {
-      throw SettingError({"python", "drafter"},
-                         fmt::format("cannot run {}: {}; check its path", command[0], errno_text(error)));
+      throw_cannot_run(command[0], error);
     }
     return pid;
   }
@@ -74,6 +79,17 @@ void kill_group_on_close(const PipeEnds& pipe, int group) {
 }
 
 }  // namespace
+
+void require_program(const std::string& program) {
+  const char* const path = ::secure_getenv("PATH");
+  std::string_view folders = program.find('/') != std::string::npos ? "" : path != nullptr ? path : "/bin:/usr/bin";
+  do {
+    const auto [folder, rest] = split_once(folders, ':');
+    if (::access((std::filesystem::path(folder) / program).c_str(), X_OK) == 0) return;
+    folders = rest;
+  } while (!folders.empty());
+  throw_cannot_run(program, errno);
+}
 
 Process::Process(const std::vector<std::string>& command) {
   Fd theirs;

@@ -8,6 +8,9 @@
 
 namespace dspark::child {
 
+/// Throws ConfigError if a `Process` would not find it.
+void require_program(const std::string& program);
+
 /// A spawned program with a control socket as descriptor 3, and with all its output sent to our standard error.
 /// Its process group does not outlive this object, or this process.
 class Process {

@@ -46,10 +46,13 @@ std::optional<Report> next_report(Process& process, std::uint64_t number) {
 
 }  // namespace
 
-Supervisor::Supervisor(ChildOptions options) : options_(std::move(options)) {
-  if (options_.idle_unload != Duration{} && options_.idle_unload < kShortestIdleUnload) {
+void check_idle_unload(Duration idle_unload) {
+  if (idle_unload != Duration{} && idle_unload < kShortestIdleUnload) {
     throw SettingError({"idle_unload"}, "idle_unload is under a second; give at least 1, or 0 for never");
   }
+}
+
+Supervisor::Supervisor(ChildOptions options) : options_(std::move(options)) {
   // A child dies with the thread that spawned it, so even the first comes from ours.
   auto loaded = first_loaded_.get_future();
   thread_ = start_thread("dspark-child", [this] { run(); });

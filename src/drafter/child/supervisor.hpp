@@ -25,6 +25,9 @@ struct ChildOptions {
   bool reload_beside = false;
 };
 
+/// Throws ConfigError if a supervisor cannot keep to it.
+void check_idle_unload(Duration idle_unload);
+
 /// One child that is ready for calls. Whoever ends it, the data thread's copy keeps the memory mapped.
 struct Instance {
   Instance(std::uint64_t count, Spec its_spec, bool it_reads_step_ids)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import inspect
 import json
 import logging
 import sys
@@ -22,6 +23,7 @@ LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARN
 def main() -> int:
     parser = argparse.ArgumentParser(description="Started by `dsparkd serve`, and of no use by hand.")
     parser.add_argument("drafter")
+    parser.add_argument("--option", action="append", default=[])
     parser.add_argument("--target")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype")
@@ -61,13 +63,22 @@ def _load(arguments: argparse.Namespace, load: dict[str, Any]) -> Drafter:
         raise ConfigError(f"the dsparkd package of {sys.executable} is not the worker's version; install that one")
     spec = Spec.from_json(load["spec"])
     kind, _, source = arguments.drafter.partition(":")
-    return _load_torch(source, arguments, spec, load["given"]) if kind == "torch" else _call_factory(source, spec)
+    if kind == "torch":
+        return _load_torch(source, arguments, spec, load["given"])
+    return _call_factory(source, spec, dict(map(_parse_option, arguments.option)))
 
 
-def _call_factory(source: str, spec: Spec) -> Drafter:
+def _parse_option(option: str) -> tuple[str, Any]:
+    key, _, text = option.partition("=")
+    name = key.strip().replace("-", "_")
+    try:
+        return name, json.loads(text)
+    except ValueError:
+        return name, text.strip()
+
+
+def _call_factory(source: str, spec: Spec, options: dict[str, Any]) -> Drafter:
     module_name, _, factory_name = source.partition(":")
-    if not module_name or not factory_name:
-        raise ConfigError(f"'python:{source}' is not of the form python:MODULE:FACTORY")
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -79,7 +90,13 @@ def _call_factory(source: str, spec: Spec) -> Drafter:
     factory = getattr(module, factory_name, None)
     if not callable(factory):
         raise ConfigError(f"{module_name} has no function {factory_name}; name one that takes a dsparkd.Geometry")
-    drafter: Drafter = factory(spec.geometry)
+    try:
+        inspect.signature(factory).bind(spec.geometry, **options)
+    except TypeError as error:
+        raise ConfigError(f"{factory_name} cannot be called: {error}; check --drafter-option") from error
+    except ValueError:
+        pass  # A compiled function may have no signature.
+    drafter: Drafter = factory(spec.geometry, **options)
     return drafter
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dsparkd._results import checked
 from dsparkd.drafter import Batch, Drafter
-from dsparkd.spec import DEFAULT_MAX_MODEL_LEN, NO_IDENTITY, ConfigError, Geometry, Spec
+from dsparkd.spec import DEFAULT_MAX_MODEL_LEN, NO_IDENTITY, SUPPORT_SIZE, ConfigError, Geometry, Spec
 
 
 class Range(NamedTuple):
@@ -41,8 +41,10 @@ class BackendDrafter(Drafter):
         max_model_len: int = DEFAULT_MAX_MODEL_LEN,
         offers_greedy: bool = True,
         offers_margins: bool = False,
-        offers_sampling: bool = False,
+        offers_sampling: bool | None = None,
     ) -> None:
+        if offers_sampling is None:
+            offers_sampling = callable(getattr(backend, "draft_sampled", None)) and geometry.vocab_size >= SUPPORT_SIZE
         self.spec = Spec(
             geometry,
             identity=identity,

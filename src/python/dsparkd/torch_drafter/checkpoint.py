@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -63,3 +64,5 @@ def save(model: Model, folder: Path) -> None:
     (folder / "config.json").write_text(config + "\n")
     tensors = {name: tensor.to("cpu", torch.bfloat16, copy=True) for name, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # safetensors makes a file that only its owner can read, and a worker runs as a user of its own.
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
