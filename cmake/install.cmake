@@ -23,13 +23,16 @@ install(FILES ${PROJECT_BINARY_DIR}/dsparkdConfigVersion.cmake DESTINATION ${pac
 install(FILES LICENSE TYPE DOC)
 install(DIRECTORY docs/ TYPE DOC)
 install(FILES deploy/dsparkd.service DESTINATION lib/systemd/system)
-install(FILES deploy/dsparkd.conf deploy/alerts.yml deploy/dashboard.json DESTINATION ${CMAKE_INSTALL_DATADIR}/dsparkd)
+install(FILES deploy/sysusers.conf RENAME dsparkd.conf DESTINATION lib/sysusers.d)
+install(FILES deploy/dsparkd.conf deploy/nvidia.conf deploy/alerts.yml deploy/dashboard.json
+  DESTINATION ${CMAKE_INSTALL_DATADIR}/dsparkd)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The dsparkd developers")
 set(CPACK_PACKAGE_DESCRIPTION "The worker, its command-line tools, a systemd unit, and the C++ library with its headers.")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/deploy/postinst)
 set(CPACK_DEBIAN_PACKAGE_SECTION net)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 if(DSPARK_RDMA)

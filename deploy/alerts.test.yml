@@ -1,4 +1,4 @@
-# Each instance but "well" has one trouble, and must raise that alert alone.
+# Each instance but "well" has one trouble, and must raise only the alerts for that.
 rule_files: [alerts.yml]
 tests:
   - interval: 1m
@@ -17,7 +17,9 @@ tests:
 
       - {series: 'up{job="dsparkd", instance="down"}', values: 0x40}
       - {series: 'dsparkd_ready{instance="unready"}', values: 0x40}
-      - {series: 'dsparkd_failures_total{instance="refusing", reason="identity_mismatch"}', values: 1x40}
+      - {series: 'dsparkd_failures_total{instance="refusing", reason="identity_mismatch"}', values: 0+6x40}
+      - {series: 'dsparkd_failures_total{instance="probed", reason="identity_mismatch"}', values: 0x27 1x12}
+      - {series: 'dsparkd_engine_connected{instance="probed", transport="o1rdma"}', values: 0x40}
       - {series: 'dsparkd_engine_connected{instance="refusing", transport="o1rdma"}', values: 0x40}
       - {series: 'dsparkd_failures_total{instance="failing", reason="failed_entries"}', values: 0+20x40}
       - {series: 'dsparkd_step_frames_total{instance="failing"}', values: 0+1000x40}
@@ -35,6 +37,8 @@ tests:
           - {labels: '{alertname="DsparkdDown", instance="down"}', value: 1}
           - {labels: '{alertname="DsparkdNotReady", instance="unready"}', value: 1}
           - {labels: '{alertname="DsparkdRefusedItsEngine", instance="refusing"}', value: 1}
+          - {labels: '{alertname="DsparkdRefusedAHello", instance="refusing"}', value: 1}
+          - {labels: '{alertname="DsparkdRefusedAHello", instance="probed"}', value: 1}
           - {labels: '{alertname="DsparkdEnginesFight", instance="fought over"}', value: 1}
           - {labels: '{alertname="DsparkdFailingSteps", instance="failing"}', value: 1}
           - {labels: '{alertname="DsparkdNearTheDeadline", instance="slow"}', value: 1}

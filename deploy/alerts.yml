@@ -16,13 +16,24 @@ groups:
         annotations:
           summary: The worker runs but cannot draft. /readyz says why.
 
+      # This project's client asks again every 10 s.
       - alert: DsparkdRefusedItsEngine
         expr: >-
-          sum without (reason) (dsparkd_failures_total{reason=~"identity_mismatch|config_mismatch"}) > 0
+          sum without (reason) (increase(dsparkd_failures_total{reason=~"identity_mismatch|config_mismatch"}[5m])) > 10
           and sum without (transport) (dsparkd_engine_connected) == 0
         labels: {severity: critical}
         annotations:
-          summary: A HELLO was refused, and no engine is connected. The worker's log names the field.
+          summary: HELLOs keep being refused, and no engine is connected. The worker's log names the field.
+
+      # PLI Labs' engine asks only once, and so looks like a mistyped probe.
+      - alert: DsparkdRefusedAHello
+        expr: >-
+          sum without (reason) (dsparkd_failures_total{reason=~"identity_mismatch|config_mismatch"}) > 0
+          and sum without (transport) (dsparkd_engine_connected) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A HELLO was refused, and no engine is connected. The worker's log names the client and the field.
 
       - alert: DsparkdEnginesFight
         expr: increase(dsparkd_takeovers_total[5m]) > 5

@@ -103,3 +103,7 @@ def test_every_query_of_the_dashboard_gives_a_number(tmp_path):
             threads.submit(engine.run, 0.01, stop)
         for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]:
             eventually(lambda: has_numbers(panel["targets"][0]["expr"]))  # noqa: B023
+
+
+def test_the_alert_rules_pass_their_own_tests():
+    subprocess.run([TOOLS / "promtool", "test", "rules", DEPLOY / "alerts.test.yml"], check=True)

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from support import needs
 from support.streams import Engine
 from support.worker import BUILD, Worker
 
@@ -64,8 +65,21 @@ def test_systemd_finds_nothing_wrong_with_its_unit_and_rates_it_as_confined(usr,
     unit.write_text(
         (usr / "lib/systemd/system/dsparkd.service").read_text().replace("=dsparkd serve", f"={usr}/bin/dsparkd serve")
     )
+    (tmp_path / "dsparkd.service.d").mkdir()
+    (tmp_path / "dsparkd.service.d/nvidia.conf").write_text(
+        re.sub(r"\+nvidia-\w+", "+true", (usr / "share/dsparkd/nvidia.conf").read_text())
+    )
+    assert "RuntimeDirectoryPreserve=yes" in unit.read_text()
     assert unit.name not in output("systemd-analyze", "verify", unit, stderr=subprocess.STDOUT)
     output("systemd-analyze", "security", "--offline=true", "--threshold=25", unit)
+
+
+def test_it_makes_the_units_user(package, usr):
+    assert "systemd-sysusers dsparkd.conf" in output("dpkg-deb", "--info", package, "postinst")
+    (usr.parent / "etc").mkdir()
+    output(*needs.mount_namespace(), "systemd-sysusers", "--root", usr.parent, "dsparkd.conf")
+    (user,) = re.findall(r"^User=(.*)", (usr / "lib/systemd/system/dsparkd.service").read_text(), re.MULTILINE)
+    assert (usr.parent / "etc/passwd").read_text().startswith(f"{user}:")
 
 
 def test_a_program_builds_against_its_library(usr, tmp_path):
