@@ -90,6 +90,10 @@ MemoryRoom memory_room() {
   return room;
 }
 
+std::size_t free_huge_pages() {
+  return number_in("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").value_or(0);
+}
+
 std::optional<double> cpu_quota() {
   const double allowed = allowed_cores();
   double cores = allowed;

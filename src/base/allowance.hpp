@@ -18,6 +18,9 @@ struct MemoryRoom {
 /// How much more memory can be written before the kernel kills a process. The page cache counts as free.
 MemoryRoom memory_room();
 
+/// Of the pool of 2 MiB pages, which is set aside and so no part of that room.
+std::size_t free_huge_pages();
+
 /// In cores. Nothing unless it is less than the cores that this process may run on.
 std::optional<double> cpu_quota();
 

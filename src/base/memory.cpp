@@ -76,6 +76,10 @@ void require_room(std::size_t bytes, std::string_view what) {
                   what, mib_text(bytes + kReserveBytes), room.owner, mib_text(room.bytes)));
 }
 
+void require_room_for_arena(std::size_t bytes) {
+  if (bytes > free_huge_pages() * kHugePageBytes) require_room(bytes, "the buffers");
+}
+
 void commit(MutableBytes memory) {
   ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
   if (::madvise(memory.data(), memory.size(), kMadvisePopulateWrite) == 0) return;

@@ -42,6 +42,9 @@ class Mapping {
 /// Throws ConfigError unless so much more can be written. Writing too much does not fail: the kernel kills the process.
 void require_room(std::size_t bytes, std::string_view what);
 
+/// The same for an arena, which may also come from the huge pages.
+void require_room_for_arena(std::size_t bytes);
+
 /// Takes the page faults now, after asking for huge pages, so that no round takes them.
 void commit(MutableBytes memory);
 

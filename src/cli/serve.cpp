@@ -144,7 +144,7 @@ class Serve final : public Command {
     // A worker that is about to be replaced has the memory now.
     if (check_only_) return;
     const std::uint32_t connections = server::completed(options_).network.max_connections;
-    require_room(transport::locked_bytes(worker::message_limits(spec.geometry), connections), "the buffers");
+    require_room_for_arena(transport::locked_bytes(worker::message_limits(spec.geometry), connections));
   }
 
   void declare_network(Flags& flags) {

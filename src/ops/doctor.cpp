@@ -76,7 +76,7 @@ Finding examine_memory(std::size_t locked_bytes) {
   const std::string detail =
       fmt::format("the buffers take {}, and {} has {} left", mib_text(locked_bytes), room.owner, mib_text(room.bytes));
   try {
-    require_room(locked_bytes, "the buffers");
+    require_room_for_arena(locked_bytes);
     return {"memory", Verdict::ok, detail, ""};
   } catch (const ConfigError& error) {
     return {"memory", Verdict::fail, detail, error.what()};
@@ -92,8 +92,8 @@ Finding examine_cpu_quota() {
 
 /// Tries it, because a privileged process may lock more than its limit says.
 Finding examine_memlock(std::size_t locked_bytes, bool has_rdma) {
-  const Mapping trial = Mapping::anonymous(locked_bytes);
-  return judge("memlock", lock_in_memory(trial.bytes()), fmt::format("a worker locks {}", mib_text(locked_bytes)),
+  const Arena trial = make_arena(locked_bytes);
+  return judge("memlock", lock_in_memory(trial.bytes), fmt::format("a worker locks {}", mib_text(locked_bytes)),
                memlock_advice(locked_bytes), has_rdma ? Verdict::fail : Verdict::warn);
 }
 
@@ -109,8 +109,7 @@ Finding examine_io_uring() {
 
 Finding examine_huge_pages(std::size_t locked_bytes) {
   const std::size_t needed = round_up(locked_bytes, 2 << 20) >> 21;
-  const std::size_t free =
-      parse_number<std::size_t>(first_line("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages")).value_or(0);
+  const std::size_t free = free_huge_pages();
   const std::string shared = first_line("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
   // The worker asks for them, which overrides every setting but this one.
   const bool transparent = !shared.empty() && shared.find("[deny]") == std::string::npos;

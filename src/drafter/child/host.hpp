@@ -6,7 +6,8 @@
 
 namespace dspark::child {
 
-/// Has the kernel kill this process when the worker dies, even while the drafter hangs.
+/// Has the kernel kill this process when the worker dies, even while the drafter hangs. A worker of this release
+/// sees to that by itself, but an older one does not.
 void die_with_worker();
 
 void send_report(const Report& report);

@@ -64,7 +64,9 @@ def test_the_arena_takes_huge_pages_of_2_mib_or_none(small_pages):
         pytest.skip("the guest was not booted as tests/rdma/test_rdma.py boots it")
     pool = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
     (pool / "nr_hugepages").write_text(str(small_pages))
-    with start_worker() as worker, Engine.on(worker) as engine:
+    # The pool is no part of a cgroup's memory, so with it the buffers fit a limit that is below their size.
+    prefix = limited("tiny", "memory.max", "30M") if small_pages else ()
+    with start_worker(prefix=prefix) as worker, Engine.on(worker) as engine:
         engine.decode(2)
         assert int((pool / "free_hugepages").read_text()) == max(0, small_pages - 17)
     (pool / "nr_hugepages").write_text("0")
