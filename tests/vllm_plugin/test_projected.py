@@ -18,7 +18,7 @@ def save_drafter(folder, seed):
     rest = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "target_layer_ids": (9, 19), "block_size": 3, "mask_token_id": 0}
     model = Model(Config(**sizes, **heads, **rest))
     save(model, folder)
-    return model.bfloat16().float()
+    return model.bfloat16().float().requires_grad_(False)
 
 
 @pytest.fixture
