@@ -106,4 +106,4 @@ def test_every_query_of_the_dashboard_gives_a_number(tmp_path):
 
 
 def test_the_alert_rules_pass_their_own_tests():
-    subprocess.run([TOOLS / "promtool", "test", "rules", DEPLOY / "alerts.test.yml"], check=True)
+    subprocess.run([TOOLS.parent / "usr/bin/promtool", "test", "rules", DEPLOY / "alerts.test.yml"], check=True)
