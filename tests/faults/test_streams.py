@@ -72,7 +72,10 @@ def test_replies_that_the_socket_takes_in_pieces_arrive_whole(worker):
         sending = pool.submit(peer.sendall, b"".join(requests))
         # 13 MB of replies are more than the buffers between the two ends hold.
         with Engine.on(worker, session_id=99) as engine:
-            engine.decode(500)
+            # Not for longer, or a busy machine would have this peer dropped for reading nothing.
+            read_at = time.monotonic() + 3
+            for _ in range(50):
+                engine.decode(10 if time.monotonic() < read_at else 0)
         for payload in payloads:
             assert read_message("o1tcp", replies) == payload
         sending.result()

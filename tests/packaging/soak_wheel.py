@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 from support import wire
-from support.worker import ROOT, SMALL
+from support.worker import DATA, ROOT, SMALL
 
 pytestmark = pytest.mark.timeout(3600)
 OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "DSPARKD_PYTHON")}
@@ -68,7 +68,7 @@ with dsparkd.Worker(drafter) as worker, dsparkd.Client(worker.endpoint, worker.s
 
 
 def test_a_torch_drafter_names_the_extra(home):
-    command = ["venv/bin/dsparkd", "serve", "--listen=127.0.0.1:0", "--drafter=torch:model"]
+    command = ["venv/bin/dsparkd", "serve", "--listen=127.0.0.1:0", f"--drafter=torch:{DATA}/checkpoints/vanilla"]
     done = subprocess.run(command, cwd=home, env=OUTSIDE, capture_output=True, text=True, check=False)
     assert done.returncode == 1 and "install dsparkd[torch]" in done.stdout
 
