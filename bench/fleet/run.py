@@ -76,7 +76,7 @@ def sharing() -> str:
     with worker(*flags) as (endpoint, _), ExitStack() as stack:
         engines = [stack.enter_context(Engine(endpoint, spin_ms=0)) for _ in range(ENGINES)]
         in_turn, together = rounds_per_s([engines]), rounds_per_s([[engine] for engine in engines])
-    return f"{together / in_turn:.2f} ({together:.0f} rounds a second against {in_turn:.0f})"
+    return f"{together:.0f} in merged batches, {in_turn:.0f} taking turns ({together / in_turn:.2f} times)"
 
 
 def failover() -> str:
@@ -100,20 +100,20 @@ def cost_of_a_key(key: Path, requests: int, new_rows: int) -> str:
             with worker(*flags) as (endpoint, _), Engine(endpoint, requests, new_rows, key_file=key_file) as engine:
                 times += filter(None, (engine.round() for _ in range(2000 // new_rows)))
     clear_us, keyed_us = (1e6 * statistics.median(times) for times in times_s)
-    return f"{keyed_us / clear_us:.1f} ({keyed_us:.0f} µs against {clear_us:.0f})"
+    return f"{keyed_us:.0f} µs with a key, {clear_us:.0f} without ({keyed_us / clear_us:.1f} times)"
 
 
 def main() -> None:
     dsparkd.set_log_level("error")
     print("| what | measured |\n| --- | ---: |")
-    print(f"| Rounds of {ENGINES} engines at once, over those of taking turns | {sharing()} |")
+    print(f"| Rounds a second of {ENGINES} engines | {sharing()} |")
     print(f"| From a worker's SIGKILL to a draft from another | {failover()} |")
     with tempfile.TemporaryDirectory() as folder:
         key = Path(folder, "key")
         key.write_text(os.urandom(32).hex())
         for requests, new_rows in ((1, 1), (4, 5), (1, 128)):
             cost = cost_of_a_key(key, requests, new_rows)
-            print(f"| A {requests}x{new_rows} round with a key, over one without | {cost} |")
+            print(f"| A {requests}x{new_rows} round | {cost} |")
 
 
 if __name__ == "__main__":

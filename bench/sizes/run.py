@@ -95,7 +95,7 @@ def window_ratio(kind: str, checkpoint: str) -> str:
             return step
 
         long_us, short_us = medians_us(300, stepper(32768), stepper(256))
-    return f"{long_us / short_us:.2f} ({long_us / 1000:.1f} ms against {short_us / 1000:.1f})"
+    return f"{long_us / 1000:.1f} and {short_us / 1000:.1f} ms ({long_us / short_us:.2f})"
 
 
 def save_checkpoint(folder: Path) -> None:
@@ -115,7 +115,7 @@ def idle_client() -> str:
     with worker("--drafter=null", *shape) as endpoint:
         script = IDLE_CLIENT.format(endpoint=endpoint)
         added, whole = map(int, subprocess.check_output([sys.executable, "-c", script], env=ENVIRONMENT).split())
-    return f"{added / 1024:.1f} MiB, in a process of {whole / 1024:.0f}"
+    return f"{added / 1024:.1f} MiB, of {whole / 1024:.0f} MiB for the whole process"
 
 
 def main() -> None:
@@ -124,7 +124,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder))
         for kind in ("dspark", "torch"):
-            print(f"| `{kind}:` with 200 rows of context: window 32,768 over 256 | {window_ratio(kind, folder)} |")
+            print(f"| `{kind}:` with 200 rows, in windows of 32,768 and of 256 | {window_ratio(kind, folder)} |")
     print(f"| A connected client for 256 slots of 2,048 rows of 25,600 bytes, with no request | {idle_client()} |")
 
 
