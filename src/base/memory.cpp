@@ -127,7 +127,7 @@ Fd make_memory_file(const char* name, std::size_t bytes) {
   if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw ConfigError(fmt::format("cannot make a buffer of {}: {}; raise `ulimit -f`", mib_text(bytes), errno_text()));
   }
-  ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW);
+  ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL);
   return file;
 }
 

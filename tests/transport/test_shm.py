@@ -1,5 +1,6 @@
 """What is particular to shm://: who gets it, what it costs, and what a peer can do to its memory."""
 
+import fcntl
 import json
 import os
 import random
@@ -8,7 +9,7 @@ import socket
 import struct
 import subprocess
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from support import needs, process, wire
@@ -16,6 +17,7 @@ from support.wire import Entry
 from support.worker import DSPARKD, PATIENCE_S, SMALL, Worker, eventually, run
 
 PING = wire.frame(wire.PING, 1, 0)
+F_SEAL_FUTURE_WRITE = 0x10
 
 
 def probed_endpoint(*arguments, prefix=()):
@@ -58,11 +60,48 @@ def test_allow_and_the_key_apply(tmp_path):
         worker.wait_for_log(r"refused 127\.0\.0\.4")
 
 
-def test_a_peer_whose_unix_socket_is_elsewhere_is_told_why():
-    hello = wire.OFL_HELLO.pack(0x101, 4096, 4096, 1, 0, 0, b"", 0, 0, b"dspark-v1", b"nobody has this name")
-    with Worker() as worker, closing(worker.connect()) as link:
+def invite(worker, socket_name):
+    """Gives the text of the answer."""
+    hello = wire.OFL_HELLO.pack(0x101, 4096, 4096, 1, 0, 0, b"", 0, 0, b"dspark-v1", socket_name)
+    with closing(worker.connect()) as link:
         link.sock.sendall(wire.OFL_HEADER.pack(b"OFL1", 1, 1, 0, 0, 0, 0, 0, len(hello), 0, 0, 0, 0, 0) + hello)
-        assert b"one network namespace" in wire.OFL_HELLO.unpack(link.read(304)[64:])[10]
+        return wire.OFL_HELLO.unpack(link.read(304)[64:])[10]
+
+
+def test_a_peer_whose_unix_socket_is_elsewhere_is_told_why():
+    with Worker() as worker:
+        assert b"one network namespace" in invite(worker, b"nobody has this name")
+
+
+def test_memory_that_nobody_takes_is_bounded():
+    with Worker() as worker:
+        with ExitStack() as unread:
+            for number in range(100):
+                name = struct.pack("<QQ", os.getpid(), number)
+                unread.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)).bind("\0dsparkd-" + name.hex())
+                if b"do not take it" in invite(worker, name):
+                    break
+            assert 50 < number < 99
+            assert probed_endpoint(f"127.0.0.1:{worker.port}").startswith(("o1tcp://", "rdma://"))
+        assert probed_endpoint(f"127.0.0.1:{worker.port}") == worker.endpoint("shm")
+
+
+def test_a_peer_cannot_hand_the_worker_descriptors():
+    with Worker() as worker, closing(worker.connect("shm")) as link:
+        for bell in (link.request_bell, link.reply_bell):
+            with pytest.raises(BrokenPipeError):
+                socket.send_fds(bell, [b"!"], [link.memory_fd])
+        assert link.call(PING) == PING
+
+
+def test_a_peer_that_keeps_the_memory_does_not_keep_its_pages():
+    with Worker() as worker, closing(worker.connect("shm")) as link:
+        with pytest.raises(PermissionError):
+            fcntl.fcntl(link.memory_fd, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
+        assert link.call(PING) == PING
+        assert 512 * os.fstat(link.memory_fd).st_blocks > 1 << 20
+        link.sock.close()
+        eventually(lambda: 512 * os.fstat(link.memory_fd).st_blocks < 256 << 10)
 
 
 @pytest.mark.release_only
@@ -135,7 +174,7 @@ def test_a_peer_that_scribbles_or_dies_harms_only_itself():
                 for cursor in chance.sample(range(0, 512, 64), 3):
                     link.words[cursor // 8] = chance.choice([0, 35, 37, 200, 1 << 20, 1 << 21, 2**64 - 1])
                 with suppress(OSError):
-                    link.request_bell.sendall(b"!") if position % 2 else link.request_bell.shutdown(socket.SHUT_RDWR)
+                    link.sock.sendall(b"!") if position % 2 else link.reply_bell.shutdown(socket.SHUT_RDWR)
                 assert session.step([Entry(0, 1, position, 1, position + 1)])[0].status == wire.OK
         worker.wait_for_log("broke the rules of the shared memory|the peer closed it")
         eventually(lambda: process.descriptors(worker.process.pid) <= idle_descriptors)

@@ -46,7 +46,7 @@ class OflConnection final : public RdmaConnection {
     socket_ = std::move(socket);
   }
 
-  [[nodiscard]] int hangup_fd() const override { return socket_.fd(); }
+  [[nodiscard]] pollfd hangup_event() const override { return {socket_.fd(), POLLIN, 0}; }
 
   void send(std::size_t reply_bytes, Duration spent) override {
     const ofl::Header response = ofl::make_response(request_.header, grant_.hello.limits, reply_bytes, spent);

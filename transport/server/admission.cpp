@@ -54,7 +54,7 @@ void Admission::wait_for_events() {
   for (const UnadmittedPeer& peer : ungreeted_) watch(peer.socket.fd());
   // Empty seats get no entry, because poll refuses more entries than the descriptor limit.
   for (const Connection* each : seated_) {
-    if (each != nullptr) watch(each->hung_up() ? -1 : each->hangup_fd());
+    if (each != nullptr) fds.push_back(each->hung_up() ? pollfd{-1, 0, 0} : each->hangup_event());
   }
   for (const Socket& listener : setup_.listeners) watch(accepting ? listener.fd() : -1);
   for (const auto& acceptor : *setup_.acceptors) {

@@ -46,8 +46,8 @@ class Connection {
     seat_ = seat;
     on_start();
   }
-  /// A descriptor that turns readable when the peer has gone, if `poll` cannot tell.
-  [[nodiscard]] virtual int hangup_fd() const { return -1; }
+  /// What shows that the peer has gone, if `poll` cannot tell.
+  [[nodiscard]] virtual pollfd hangup_event() const { return {-1, 0, 0}; }
   /// Any thread may call it; the data thread then ends the connection.
   void hang_up() { hung_up_.store(true, std::memory_order_relaxed); }
   [[nodiscard]] bool hung_up() const { return hung_up_.load(std::memory_order_relaxed); }

@@ -1,5 +1,7 @@
 #include "transport/shm/pipe.hpp"
 
+#include "transport/wire/socket.hpp"
+
 namespace dspark::transport::shm {
 namespace {
 
@@ -46,14 +48,15 @@ std::optional<std::size_t> Pipe::read_some(MutableBytes into) {
 // Each end writes its own word and then reads the other's, sequentially consistent, so that no wake-up is lost.
 void Pipe::publish() {
   ours_->position = position_;
-  if (theirs_->asleep != 0 && theirs_->asleep.exchange(0) != 0) std::ignore = bell_.send_some(bytes_of('!'));
+  if (theirs_->asleep != 0 && theirs_->asleep.exchange(0) != 0)
+    ::send(bells_.theirs, "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 bool Pipe::prepare_to_sleep() {
   std::array<std::byte, 64> earlier_rings{};
-  const bool is_open = bell_.receive_some(earlier_rings).has_value();
+  const ssize_t result = ::recv(bells_.ours, earlier_rings.data(), earlier_rings.size(), MSG_DONTWAIT);
   ours_->asleep = 1;
-  return is_open;
+  return result != 0 && bytes_moved(result).has_value();
 }
 
 }  // namespace dspark::transport::shm

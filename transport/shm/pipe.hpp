@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "base/bytes.hpp"
-#include "transport/wire/socket.hpp"
 
 namespace dspark::transport::shm {
 
@@ -16,15 +15,20 @@ struct Cursor {
   alignas(64) std::atomic<std::uint32_t> asleep;
 };
 
+/// The sockets on which one end is woken, and wakes the other, by a byte. They must outlive the pipe.
+struct Bells {
+  int ours = -1;
+  int theirs = -1;
+};
+
 /// One end of a stream of bytes through a ring in shared memory.
 ///
 /// The other end may write anything to that memory at any time. So this end keeps its own position to itself, checks
 /// the other's before each use, and copies bytes out before anyone looks at them.
 class Pipe {
  public:
-  /// `bell` is one end of a socket pair. It serves to wake this end, and closes with the other.
-  Pipe(Cursor& ours, Cursor& theirs, MutableBytes ring, Fd bell)
-      : ours_(&ours), theirs_(&theirs), ring_(ring), bell_(std::move(bell)) {}
+  Pipe(Cursor& ours, Cursor& theirs, MutableBytes ring, Bells bells)
+      : ours_(&ours), theirs_(&theirs), ring_(ring), bells_(bells) {}
 
   /// Each copies one chunk at most, so that the two ends can copy side by side. They give the bytes moved, which may
   /// be 0, or nothing if the other end's position is impossible.
@@ -37,7 +41,7 @@ class Pipe {
   [[nodiscard]] bool prepare_to_sleep();
   /// Whether the other end has published anything since the last `read_some` or `write_some` that moved nothing.
   [[nodiscard]] bool has_news() const { return theirs_->position != their_position_; }
-  [[nodiscard]] const Socket& bell() const { return bell_; }
+  [[nodiscard]] int bell() const { return bells_.ours; }
 
  private:
   /// How much of `wanted` can be copied in one piece.
@@ -46,7 +50,7 @@ class Pipe {
   Cursor* ours_;
   Cursor* theirs_;
   MutableBytes ring_;
-  Socket bell_;
+  Bells bells_;
   std::uint64_t position_ = 0;
   /// As last seen. It is read again only when it holds this end up.
   std::uint64_t their_position_ = 0;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -29,31 +30,49 @@ Mapping map_sealed(const Fd& file) {
   return Mapping::of_file(file.get(), kMemoryBytes);
 }
 
-Pipe make_pipe(bool writes, Cursor& writer, Cursor& reader, MutableBytes ring, Fd bell) {
-  return {writes ? writer : reader, writes ? reader : writer, ring, std::move(bell)};
+MutableBytes request_ring(const Mapping& memory) { return memory.bytes().subspan(kHeadBytes, kRequestRingBytes); }
+
+Pipe make_pipe(Channel::End end, Cursor& clients, Cursor& workers, MutableBytes ring, const Socket& bell, int tcp_fd) {
+  return end == Channel::End::client ? Pipe(clients, workers, ring, {bell.fd(), tcp_fd})
+                                     : Pipe(workers, clients, ring, {tcp_fd, bell.fd()});
 }
 
-/// A datagram socket, on which `attach` (bind or connect) has been called with the invitation's address. None, with
-/// errno set, if that failed.
-Fd attached_socket(const Invitation& invitation, int (*attach)(int, const sockaddr*, socklen_t)) {
+Fd make_datagram_socket() { return Fd(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)); }
+
+/// Calls `call` (bind or connect) with the invitation's address. False, with errno set, if that failed.
+bool attach(const Fd& socket, const Invitation& invitation, int (*call)(int, const sockaddr*, socklen_t)) {
   std::string name = "dsparkd-";
   for (const std::byte each : invitation.socket_name) name += fmt::format("{:02x}", std::to_integer<int>(each));
   sockaddr_un address{.sun_family = AF_UNIX};
   // The leading NUL makes it abstract: it belongs to the network namespace, and needs no folder in common.
   name.copy(&address.sun_path[1], name.size());
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
-  Fd socket = checked_fd(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket");
-  return attach(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0 ? std::move(socket) : Fd{};
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0;
+}
+
+/// The first end can only send.
+std::pair<Fd, Fd> make_bell() {
+  std::pair ends = make_socket_pair();
+  ::shutdown(ends.first.get(), SHUT_RD);
+  return ends;
 }
 
 }  // namespace
 
-Channel::Channel(Files files, End end)
+Channel::Channel(Files files, int tcp_fd, End end)
     : memory(map_sealed(files.memory)),
-      requests(make_pipe(end == End::client, head().request_writer, head().request_reader,
-                         memory.bytes().subspan(kHeadBytes, kRequestRingBytes), std::move(files.request_bell))),
-      replies(make_pipe(end == End::worker, head().reply_writer, head().reply_reader,
-                        memory.bytes().last(kReplyRingBytes), std::move(files.reply_bell))) {}
+      request_bell(std::move(files.request_bell)),
+      reply_bell(std::move(files.reply_bell)),
+      requests(
+          make_pipe(end, head().request_writer, head().request_reader, request_ring(memory), request_bell, tcp_fd)),
+      replies(make_pipe(end, head().reply_reader, head().reply_writer, memory.bytes().last(kReplyRingBytes), reply_bell,
+                        tcp_fd)) {}
+
+void Channel::free_requests() const {
+  const std::size_t from = round_up(kHeadBytes, page_bytes());
+  const std::size_t bytes = (kHeadBytes + kRequestRingBytes - from) / page_bytes() * page_bytes();
+  ::madvise(&memory.bytes()[from], bytes, MADV_REMOVE);
+}
 
 Secret make_secret() {
   Secret secret;
@@ -62,8 +81,9 @@ Secret make_secret() {
 }
 
 Fd bind_invited_socket(const Invitation& invitation) {
-  Fd socket = attached_socket(invitation, ::bind);
-  if (!socket) throw std::system_error(errno, std::generic_category(), "binding a Unix socket");
+  Fd socket = make_datagram_socket();
+  if (!socket || !attach(socket, invitation, ::bind))
+    throw std::system_error(errno, std::generic_category(), "binding a Unix socket");
   return socket;
 }
 
@@ -74,15 +94,25 @@ std::optional<Files> receive_files(const Fd& socket, const Invitation& invitatio
   return Files{std::move(fds[0]), std::move(fds[1]), std::move(fds[2])};
 }
 
-Files share_files(const Invitation& invitation) {
-  const Fd socket = attached_socket(invitation, ::connect);
-  if (!socket) throw std::runtime_error("shm:// needs both ends on one machine, in one network namespace");
+Fd make_sharing_socket() {
+  // Descriptors that nobody has received count against `ulimit -n`, and beyond that a child drafter could not be sent
+  // its own. This buffer holds fewer than a hundred messages.
+  constexpr int kUnreadBytes = 32 << 10;
+  Fd socket = make_datagram_socket();
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDBUF, &kUnreadBytes, sizeof kUnreadBytes);
+  return socket;
+}
+
+Files share_files(const Fd& socket, const Invitation& invitation) {
+  if (!socket) throw std::runtime_error("shm:// needs a worker that may open Unix sockets");
+  if (!attach(socket, invitation, ::connect))
+    throw std::runtime_error("shm:// needs both ends on one machine, in one network namespace");
   Fd memory = make_memory_file("dspark-shm", kMemoryBytes);
-  auto [request_bell, their_request_bell] = make_socket_pair();
-  auto [reply_bell, their_reply_bell] = make_socket_pair();
+  auto [request_bell, their_request_bell] = make_bell();
+  auto [reply_bell, their_reply_bell] = make_bell();
   if (!send_with_fds(socket.get(), invitation.clients,
                      std::array{memory.get(), their_request_bell.get(), their_reply_bell.get()})) {
-    throw std::runtime_error("the client's Unix socket did not take the memory");
+    throw std::runtime_error("too much shared memory waits for peers that do not take it; use tcp://");
   }
   return {std::move(memory), std::move(request_bell), std::move(reply_bell)};
 }

@@ -3,10 +3,14 @@
 // The client greets the TCP port as for any scheme, so that `allow` and the key apply, and names an abstract Unix
 // socket that it holds. The worker makes fresh memory and sends it there. Every local user can see and reach such a
 // socket, so each end also shows a secret that it got over TCP.
+//
+// The worker is woken through the TCP socket, and reads no Unix socket. A peer could put descriptors into one, and
+// closing those can block for as long as that peer likes.
 #pragma once
 
 #include "base/memory.hpp"
 #include "transport/shm/pipe.hpp"
+#include "transport/wire/socket.hpp"
 
 namespace dspark::transport::shm {
 
@@ -29,7 +33,7 @@ struct Head {
   Secret workers;
 };
 
-/// The files that the worker sends, in this order.
+/// The files that the worker sends, in this order. The bells wake the client.
 struct Files {
   Fd memory;
   Fd request_bell;
@@ -39,12 +43,16 @@ struct Files {
 /// One end's view of the memory.
 struct Channel {
   enum class End { client, worker };
-  /// Throws std::runtime_error if the memory is too small, or could shrink.
-  Channel(Files files, End end);
+  /// Throws std::runtime_error if the memory is too small, or could shrink. `tcp_fd` must outlive its use.
+  Channel(Files files, int tcp_fd, End end);
 
   [[nodiscard]] Head& head() const { return *reinterpret_cast<Head*>(memory.bytes().data()); }
+  /// Gives back the pages of the requests' ring, although the other end may keep the memory. Replies stay readable.
+  void free_requests() const;
 
   Mapping memory;
+  Socket request_bell;
+  Socket reply_bell;
   Pipe requests;
   Pipe replies;
 };
@@ -56,7 +64,9 @@ Fd bind_invited_socket(const Invitation& invitation);
 /// Takes one message from it, and gives its files if it is the worker's.
 std::optional<Files> receive_files(const Fd& socket, const Invitation& invitation);
 
-/// For the worker: makes the files, sends the client its own, and gives the rest. Throws std::runtime_error.
-Files share_files(const Invitation& invitation);
+/// The worker's socket, for all of its clients. None if Unix sockets are forbidden.
+Fd make_sharing_socket();
+/// Makes the files, sends the client its own, and gives the rest. Throws std::runtime_error.
+Files share_files(const Fd& socket, const Invitation& invitation);
 
 }  // namespace dspark::transport::shm

@@ -10,13 +10,15 @@ constexpr std::string_view kBrokenRing = "the peer broke the rules of the shared
 
 class ShmConnection final : public Connection {
  public:
-  ShmConnection(const GreetedPeer& peer, const ofl::Hello& asked)
+  ShmConnection(const GreetedPeer& peer, const ofl::Hello& asked, const Fd& sharing_socket)
       : Connection(Scheme::shm, peer.address),
         asked_(asked),
-        channel_(shm::share_files(load<shm::Invitation>(bytes_of(asked.text))), shm::Channel::End::worker),
+        channel_(shm::share_files(sharing_socket, load<shm::Invitation>(bytes_of(asked.text))), peer.socket->fd(),
+                 shm::Channel::End::worker),
         socket_(std::move(*peer.socket)) {}
+  ~ShmConnection() override { channel_.free_requests(); }
 
-  [[nodiscard]] int hangup_fd() const override { return socket_.fd(); }
+  [[nodiscard]] pollfd hangup_event() const override { return {socket_.fd(), POLLRDHUP, 0}; }
   [[nodiscard]] bool mid_frame() const override { return framer_.holds_bytes() || !framer_.unsent().empty(); }
 
   Activity poll(Incoming& incoming) override {
@@ -42,7 +44,7 @@ class ShmConnection final : public Connection {
   pollfd prepare_to_sleep() override {
     shm::Pipe& awaited = framer_.unsent().empty() ? channel_.requests : channel_.replies;
     if (!awaited.prepare_to_sleep()) hang_up();
-    return {awaited.bell().fd(), POLLIN, 0};
+    return {awaited.bell(), POLLIN, 0};
   }
 
  private:
@@ -90,8 +92,11 @@ class ShmAcceptor final : public Acceptor {
 
   std::unique_ptr<Connection> accept(const GreetedPeer& peer) override {
     if (!peer.hello || peer.hello->backend != ofl::Backend::shm) return nullptr;
-    return std::make_unique<ShmConnection>(peer, *peer.hello);
+    return std::make_unique<ShmConnection>(peer, *peer.hello, sharing_socket_);
   }
+
+ private:
+  Fd sharing_socket_ = shm::make_sharing_socket();
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ class ShmLink final : public Link {
   ShmLink(Socket socket, shm::Files files, const shm::Secret& workers, const LinkShape& shape)
       : Link(Scheme::shm, shape.limits),
         socket_(std::move(socket)),
-        channel_(std::move(files), shm::Channel::End::client),
+        channel_(std::move(files), socket_.fd(), shm::Channel::End::client),
         outbox_(kLengthBytes + shape.max_prefix_bytes),
         inbox_(kLengthBytes + shape.limits.reply_bytes) {
     channel_.head().workers = workers;
@@ -77,15 +77,13 @@ class ShmLink final : public Link {
 
   void kill() override {
     fail(kWorkerClosed);
-    for (const Socket* each :
-         std::array<const Socket*, 3>{&socket_, &channel_.requests.bell(), &channel_.replies.bell()})
-      each->shut_down();
+    for (const Socket* each : {&socket_, &channel_.request_bell, &channel_.reply_bell}) each->shut_down();
   }
 
  private:
   bool sleep_on(shm::Pipe& pipe, const Deadline& deadline) {
     if (!pipe.prepare_to_sleep()) fail(kWorkerClosed);
-    return failed() || pipe.has_news() || deadline.wait_for({pipe.bell().fd(), POLLIN, 0});
+    return failed() || pipe.has_news() || deadline.wait_for({pipe.bell(), POLLIN, 0});
   }
 
   /// Memory does not show that the worker has died. A caller that polls and never sleeps learns it from here.
