@@ -63,6 +63,18 @@ std::optional<Spec> DrafterChoice::check(bool reload_beside) const {
   return checkpoint::spec_for(checkpoint.model(), spec_);
 }
 
+Spec DrafterChoice::most_lenient_spec() const {
+  Spec spec;
+  spec.offers_sampling = false;
+  Geometry& geometry = spec.geometry;
+  geometry.hidden = geometry.max_rows = 1;
+  geometry.taps = {0};
+  geometry.vocab_size = std::numeric_limits<std::int32_t>::max();
+  geometry.noise_token = 0;
+  geometry.max_slots = kMaxExtendedSlots;
+  return protocol::overlay(spec_, spec);
+}
+
 void DrafterChoice::check_child(std::string_view kind, std::string_view source) const {
   child::check_idle_unload(idle_unload_);
   child::require_program(kind == "exec" ? std::string(source) : python_interpreter(python_));

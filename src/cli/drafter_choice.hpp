@@ -18,6 +18,8 @@ class DrafterChoice {
   void declare(Flags& flags);
   /// Throws ConfigError for what can be told without loading the model. Gives the spec if that can, less its identity.
   [[nodiscard]] std::optional<Spec> check(bool reload_beside) const;
+  /// The given fields, and for the others what suits them best. If this spec is invalid, so is any drafter's.
+  [[nodiscard]] Spec most_lenient_spec() const;
   /// After `check`. Throws ConfigError. A child takes its step timeout and spin from `supervision`.
   [[nodiscard]] Loaded load(child::ChildOptions supervision) const;
 

@@ -111,7 +111,8 @@ class Serve final : public Command {
     if (no_rdma_) options_.network.rdma = RdmaUse::off;
     // Before the model, which may take minutes to load.
     server::check_options(check_only_ ? on_free_ports(options_) : options_);
-    if (const std::optional<Spec> spec = drafter_.check(reload_beside_)) check_with(*spec);
+    const std::optional<Spec> known = drafter_.check(reload_beside_);
+    known ? check_with(*known) : worker::check_spec(drafter_.most_lenient_spec(), options_.max_engines);
     if (check_only_) {
       print_line({{"valid", true}});
       return kExitOk;

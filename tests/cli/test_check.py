@@ -46,6 +46,25 @@ def test_a_bad_flag_is_found_before_the_child_starts(tmp_path, check, flags, cau
     assert not (tmp_path / "started").exists()
 
 
+@pytest.mark.parametrize("drafter", ["python:module:make", "exec:/bin/true", "torch:owner/name"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max-engines 8 --max-slots 2", "cannot share"),
+        ("--max-rows 0", "max_rows"),
+        ("--max-slots 100000", "max_slots"),
+        ("--max-engines 64 --vocab-size 20 --max-rows 100000", None),
+    ],
+)
+def test_given_sizes_are_checked_although_only_the_child_knows_the_rest(drafter, flags, cause):
+    report = json.loads(run("serve", "--check", "--listen=127.0.0.1:0", "--drafter", drafter, *flags.split()).stdout)
+    assert cause in report["error"]["message"] if cause else report["valid"]
+
+
+def test_a_folder_is_no_program(tmp_path):
+    assert "cannot run" in run("serve", "--check", "--listen=127.0.0.1:0", f"--drafter=exec:{tmp_path}").stdout
+
+
 @pytest.mark.parametrize(("flags", "warned"), [([], True), (["--drafter=hash"], False)])
 def test_the_hash_drafter_gets_a_warning_unless_it_is_asked_for(flags, warned):
     with Worker(*flags) as worker:

@@ -85,7 +85,11 @@ void require_program(const std::string& program) {
   std::string_view folders = program.find('/') != std::string::npos ? "" : path != nullptr ? path : "/bin:/usr/bin";
   do {
     const auto [folder, rest] = split_once(folders, ':');
-    if (::access((std::filesystem::path(folder) / program).c_str(), X_OK) == 0) return;
+    const std::filesystem::path file = std::filesystem::path(folder) / program;
+    if (::access(file.c_str(), X_OK) == 0) {
+      if (std::filesystem::is_regular_file(file)) return;
+      errno = EACCES;
+    }
     folders = rest;
   } while (!folders.empty());
   throw_cannot_run(program, errno);
