@@ -140,8 +140,11 @@ bool Dispatcher::tell_drafter_of_session(Engine& engine, const protocol::SlotSet
   const StateMachine::Session session = engine.machine.session().value_or(StateMachine::Session{});
   const bool told =
       drafter_.reset(slots_to_reset, now) && drafter_.begin_session({session.max_model_len, session.mode}, now);
-  told ? health_->session_begun() : health_->session_refused(now);
-  if (told) return true;
+  if (told) {
+    health_->session_begun();
+    return true;
+  }
+  if (health_->session_refused(now) && !drafter_.can_begin_a_session(Clock::now())) health_->takes_no_session();
   engine.machine.end_session();
   drafter_.check_health();
   return false;

@@ -17,7 +17,8 @@ struct SessionSettings {
 /// Every call to the drafter goes through here, so that the watchdog can time it and no exception gets further.
 class GuardedDrafter {
  public:
-  GuardedDrafter(Drafter& drafter, DrafterHealth& health) : drafter_(&drafter), health_(&health) {}
+  GuardedDrafter(Drafter& drafter, DrafterHealth& health)
+      : drafter_(&drafter), health_(&health), last_accepted_(usual_settings(drafter.spec())) {}
 
   /// False if `use(drafter)` threw. So it is for those below.
   template <typename Use>
@@ -37,8 +38,12 @@ class GuardedDrafter {
     const bool told =
         call(now, [&](Drafter& drafter) { drafter.begin_session(settings.max_model_len, settings.mode); });
     settings_ = told ? settings : SessionSettings{};
+    if (told) last_accepted_ = settings;
     return told;
   }
+
+  /// Tells a drafter that refuses every session from one that refuses only some engine's settings.
+  bool can_begin_a_session(Time now) { return begin_session(last_accepted_, now); }
 
   bool step(const Batch& batch, const SessionSettings& settings, Time now) {
     return batch.entries.empty() || ((settings == settings_ || begin_session(settings, now)) &&
@@ -53,9 +58,14 @@ class GuardedDrafter {
   }
 
  private:
+  static SessionSettings usual_settings(const Spec& spec) {
+    return {spec.max_model_len, spec.offers_greedy ? Mode::greedy : Mode::sampled};
+  }
+
   Drafter* drafter_;
   DrafterHealth* health_;
   SessionSettings settings_;
+  SessionSettings last_accepted_;
   log::Limited log_{log::Level::error};
 };
 

@@ -49,15 +49,13 @@ void DrafterHealth::session_begun() {
   refusals_in_a_row_ = 0;
 }
 
-void DrafterHealth::session_refused(Time now) {
+bool DrafterHealth::session_refused(Time now) {
   session_refused_at_.store(now, std::memory_order_relaxed);
-  if (++refusals_in_a_row_ == kMaxThrowsInARow) give_up("the drafter failed to begin 20 sessions in a row");
+  return ++refusals_in_a_row_ % kMaxThrowsInARow == 0;
 }
 
 void DrafterHealth::step_ended(StepResult result) {
   failed_steps_.set(result == StepResult::some_entry_served ? 0 : failed_steps_.get() + 1);
-  // A drafter that still serves one engine is not ended for refusing another.
-  if (result == StepResult::some_entry_served) refusals_in_a_row_ = 0;
   throws_in_a_row_ = result == StepResult::threw ? throws_in_a_row_ + 1 : 0;
   if (throws_in_a_row_ == kMaxThrowsInARow) give_up("the drafter failed 20 steps in a row");
 }

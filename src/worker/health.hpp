@@ -36,7 +36,9 @@ class DrafterHealth {
   void call_began(Time now) { busy_since_.store(now, std::memory_order_relaxed); }
   void call_ended() { busy_since_.store({}, std::memory_order_relaxed); }
   void session_begun();
-  void session_refused(Time now);
+  /// True after each 20 in a row. It is then time to find out whether the drafter takes any session at all.
+  [[nodiscard]] bool session_refused(Time now);
+  void takes_no_session() { give_up("the drafter failed to begin 20 sessions in a row"); }
   void step_ended(StepResult result);
   void reported_unhealthy() { failure_ = "the drafter says that it is unhealthy"; }
   void transport_failed() { failure_ = "the transport threw an exception, so nothing is served any more"; }

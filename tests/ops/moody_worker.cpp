@@ -9,11 +9,14 @@ namespace {
 
 enum Mood { kWell, kHang, kThrow, kSicken, kFailEntry, kRefuseSessions, kSickenAtSession, kRestartAndRefuseOnce };
 
+constexpr std::uint32_t kRefusedModelLen = 13;
+
 class MoodyDrafter final : public dspark::Drafter {
  public:
   [[nodiscard]] dspark::Spec spec() const override { return {}; }
 
-  void begin_session(std::uint32_t /*max_model_len*/, dspark::Mode /*mode*/) override {
+  void begin_session(std::uint32_t max_model_len, dspark::Mode /*mode*/) override {
+    if (max_model_len == kRefusedModelLen) throw std::runtime_error("not that length");
     if (mood_ < kRefuseSessions) return;
     if (mood_ != kRefuseSessions) mood_ = mood_ == kSickenAtSession ? kSicken : kWell;
     throw std::runtime_error("as asked");

@@ -1,4 +1,5 @@
 import json
+import struct
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from support.streams import framed
 from support.worker import BUILD, PATIENCE_S, Worker, eventually
 
 WELL, HANG, THROW, SICKEN, FAIL_ENTRY, REFUSE_SESSIONS, SICKEN_AT_SESSION, RESTART_AND_REFUSE_ONCE = range(8)
+REFUSED_MODEL_LEN = 13
 OK = (200, "ok\n")
 
 
@@ -74,6 +76,17 @@ def test_a_drafter_that_refuses_twenty_sessions_is_reported(tmp_path):
             assert get(worker.http_port, "/healthz") == OK
             assert wire.frame_status(worker.engine.hello()) == wire.INTERNAL
         worker.assert_dead_of("failed to begin 20 sessions in a row")
+
+
+def test_one_engine_that_is_refused_again_and_again_does_not_end_a_healthy_drafter(tmp_path):
+    with moody(tmp_path) as worker:
+        refused = bytearray(worker.engine.geometry.hello())
+        struct.pack_into("<I", refused, 56, REFUSED_MODEL_LEN)
+        for _ in range(45):
+            assert wire.frame_status(worker.engine.call(wire.HELLO, bytes(refused))) == wire.INTERNAL
+        assert get(worker.http_port, "/healthz") == OK
+        assert wire.frame_status(worker.engine.hello()) == wire.OK
+        assert worker.step(WELL) == wire.OK
 
 
 def test_a_drafter_that_says_it_is_unhealthy_is_reported(tmp_path):
