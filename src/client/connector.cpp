@@ -129,7 +129,9 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   const Bytes body = reply.subspan(kBodyAt);
   const bool described = body.size() >= sizeof(protocol::HelloReply);
   const auto worker = described ? load<protocol::HelloReply>(body) : protocol::HelloReply{};
-  session.worker_offers_projection = (worker.capabilities & protocol::kCanProjected) != 0;
+  // A worker without SPEC has no PROJECTION either, so its capability must not make the client reconnect for ever.
+  session.worker_offers_projection =
+      (worker.capabilities & protocol::kCanProjected) != 0 && (offer || !prefers_projection_);
   if (projected && described && !session.worker_offers_projection) {
     throw std::runtime_error("the worker has just stopped offering projected rows");
   }

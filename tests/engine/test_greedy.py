@@ -1,8 +1,9 @@
 """The decoding loop on toy targets, with the worker in this process."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -101,6 +102,24 @@ def test_a_worker_that_is_slower_than_the_clients_deadline_is_waited_for(target,
         result = generate(target, client, max_new_tokens=12, max_deadline_ms=1000 * PATIENCE_S)
     assert [each.outcome for each in result.rounds[:2]] == ["drafted"] * 2
     assert result.rounds[1].draft_ms >= 80
+
+
+def test_a_worker_that_comes_late_and_offers_a_projection_still_gets_the_prompt(target, text):
+    geometry, windows = toy_geometry(window=64), []
+    drafter = replaying(text, geometry, on_window=lambda rows, *_: windows.append(rows))
+    matrix = np.zeros((geometry.hidden, geometry.row_bytes // 2), np.uint16)
+    drafter.row_projection = lambda: dsparkd.Projection(matrix, np.ones(geometry.hidden, np.float32), 1e-6)
+    with dsparkd.Worker(drafter) as gone:
+        address = f"127.0.0.1:{gone.port}"
+    with ExitStack() as stack, dsparkd.Client(address, drafter.spec) as client:
+
+        def start_the_worker(_round):
+            if not client.status().connected:
+                stack.enter_context(dsparkd.Worker(drafter, listen=address))
+                client.wait_ready(PATIENCE_S)
+
+        generate(target, client, on_round=start_the_worker, max_new_tokens=12)
+    assert {rows[0][0] for rows in windows} == {0}
 
 
 def test_a_hung_worker_costs_one_fitted_deadline(target, text):

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import socketserver
 import struct
+import threading
 import zlib
 from contextlib import closing
 
@@ -12,11 +14,12 @@ import torch
 from support import model_cases as cases
 from support import wire
 from support.python_drafters import geometry_of
+from support.streams import framed
 from support.worker import PATIENCE_S, SMALL, Worker, eventually
 
 import dsparkd
 
-PROJECTION_OP, UNSUPPORTED_OP = 0x101, 9
+SPEC_OP, PROJECTION_OP, UNSUPPORTED_OP = 0x100, 0x101, 9
 PATIENT = {"deadline_ms": 1000 * PATIENCE_S, "connect_timeout_ms": 1000 * PATIENCE_S}
 
 
@@ -103,6 +106,33 @@ def test_a_child_gives_the_checkpoints_own_projection_on_the_wire():
     epsilon = struct.pack("<f", fixture.config["rms_norm_eps"])
     assert packed == epsilon + weights["hidden_norm.weight"].array().tobytes() + weights["fc.weight"].data
     assert heads == {bytes.fromhex(fixture.geometry().identity) + struct.pack("<II", zlib.crc32(packed), 0)}
+
+
+class WithoutSpec(socketserver.StreamRequestHandler):
+    """Passes a connection on to the worker, which it makes look like one that does not know SPEC."""
+
+    def handle(self):
+        with closing(wire.StubLink("127.0.0.1", self.server.worker_port)) as link:
+            while length := self.rfile.read(4):
+                request = self.rfile.read(int.from_bytes(length, "little"))
+                if int.from_bytes(request[6:8], "little") == SPEC_OP:
+                    reply = link.call(request[:6] + b"\xff\x01" + request[8:])
+                    reply = reply[:6] + request[6:8] + reply[8:]
+                else:
+                    reply = link.call(request)
+                self.wfile.write(framed("tcp", reply))
+
+
+def test_a_worker_with_the_capability_but_not_our_extensions_gets_whole_rows():
+    drafter = Echo(geometry_of(SMALL))
+    with dsparkd.Worker(drafter) as worker, socketserver.ThreadingTCPServer(("127.0.0.1", 0), WithoutSpec) as proxy:
+        proxy.worker_port = worker.port
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        with connected(f"tcp://127.0.0.1:{proxy.server_address[1]}", spec=drafter.spec) as client:
+            client.prefer_projected_rows(PATIENCE_S)
+            drafts = Request(client).round()
+        proxy.shutdown()
+    assert drafts == (7, 0, 1)
 
 
 def test_hash_refuses_them_and_a_client_that_prefers_them_sends_whole_rows():

@@ -86,7 +86,7 @@ def generate(
     Of the model's generation config only `eos_token_id` is used, as the default. Top-k, penalties and the like go in
     `logits_processor`, which runs after the temperature; without one, a warning names those that are left out. The
     client's deadlines are refitted every round, up to `max_deadline_ms`. `on_round` sees the prefill and each round.
-    With `projected_rows`, it calls the client's `prefer_projected_rows`.
+    With `projected_rows`, it calls the client's `prefer_projected_rows`, if the client is connected.
     """
     model = unwrapped(model)
     if logits_processor is None:
@@ -106,7 +106,8 @@ def generate(
         if client:
             draft_seed = int(torch.randint(1 << 62, (), generator=generator)) if temperature else None
             remote = stack.enter_context(RemoteDrafter(model, client, slot, draft_seed, max_deadline_ms))
-            if projected_rows:
+            # A projection that came later would drop the prompt's rows.
+            if projected_rows and client.status().connected:
                 client.prefer_projected_rows()
 
         while not rounds or (len(text) < end and text[-1] not in policy.eos_tokens):
