@@ -37,11 +37,14 @@ struct ClientOptions {
   std::optional<PartialSpec> ask_for_spec;
   /// The worker's shared secret. Empty for none.
   std::string key_file = {};
-  /// Treats even a single address as a pool: the client takes no other engine's session, and leaves when told to.
+  /// Treats even a single address as a pool: the client leaves a worker that drains or is too slow.
   bool pool = false;
   /// Asked every 100 ms while a call waits for a reply, on the caller's thread. True gives up the round, as
   /// `disconnected`. It must not throw.
   std::function<bool()> is_interrupted = {};
+  /// Takes the only session of a worker from an engine that is still connected. Otherwise the client waits until that
+  /// engine has left. It does not apply in a pool.
+  bool take_over = false;
 };
 
 /// One request's part of a round. The anchor's position is the end of the rows appended.
@@ -53,9 +56,10 @@ struct Ask {
   std::uint8_t wanted = 0;
   /// How many drafts the engine verified last round, for the worker's acceptance figures.
   std::uint8_t verified = 0;
-  /// In a sampled session: draw the drafts with this seed. Otherwise they are the best tokens.
+  /// In a sampled session: draw the drafts. Otherwise they are the best tokens.
   bool sample = false;
-  std::int64_t seed = 0;
+  /// A draw depends on this and on its position alone. Without one, the request gets a random seed.
+  std::optional<std::int64_t> seed = {};
 };
 
 /// All but the first two mean "no drafts this round". The engine carries on, and the client catches the worker up.
@@ -149,7 +153,8 @@ class DSPARK_EXPORT Client {
   /// Gives a free slot to a new request, which starts in prefill. Its first ask with an anchor starts it decoding.
   void admit(std::uint32_t slot);
   /// Gives the memory to write the rows of `row_count` positions into, at most a window, before the next round.
-  /// They replace any from `first_pos` on. Only prefill may leave a gap. Not for a slot whose round is in flight.
+  /// They replace any from `first_pos` on. A gap is allowed in prefill, or before a whole window. Not for a slot
+  /// whose round is in flight.
   std::span<std::byte> append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count);
   /// The same for many slots, each at most once. If one run is refused, none is appended.
   void append_batch(std::span<const RowRun> runs);

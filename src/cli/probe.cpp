@@ -17,8 +17,7 @@ class Probe final : public ToolCommand {
  private:
   void declare_own(Flags& flags) override {
     flags.number("--count", options_.count, "How many PINGs", 1, 10'000'000);
-    flags.toggle("--hello", options_.hello,
-                 "Also draft once and print STATS. This takes the session from a live engine, which must then resync");
+    flags.toggle("--hello", options_.hello, "Also draft once and print STATS. That needs a session");
   }
 
   tools::ProbeOptions options_;

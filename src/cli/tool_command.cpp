@@ -14,6 +14,7 @@ void ToolCommand::declare(Flags& flags) {
   flags.list(kListenFlags, "HOST:PORT", workers_addresses_, "");
   declare_own(flags);
   flags.text("--key-file", "PATH", target_.key_file, "The worker's shared secret");
+  flags.toggle("--take-over", target_.take_over, "Take the session from a live engine, which then gets no drafts");
   flags.toggle("--sampled", sampled_, "Use a sampled session");
   flags.duration<std::chrono::milliseconds>("--timeout-ms", target_.timeout, "How long to wait for the worker", 1);
   flags.toggle("--json", json_, "Print one JSON object");

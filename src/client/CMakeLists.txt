@@ -4,6 +4,6 @@ dspark_library(dspark_client
     # Slots and rounds
     pacer.cpp pending_round.cpp row_shares.cpp slots.cpp
     # Getting and keeping a worker
-    background_thread.cpp connector.cpp fetched_projection.cpp messages.cpp offer_fetcher.cpp
+    background_thread.cpp connector.cpp fetched_projection.cpp messages.cpp
     pool.cpp recovery.cpp
   LINKS dspark_protocol dspark_transport)

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "client/connector.hpp"
+#include "client/session.hpp"
 
 namespace dspark::client {
 
-/// Does what the engine's thread must not wait for: connecting, and the sending of a submitted round.
+/// Does what the engine's thread must not wait for: connecting, and the sending of a submitted round. It also keeps
+/// the session between the driver's calls, so that it can replace one that dies while the engine is idle.
 class Background {
  public:
   Background() = default;
@@ -18,6 +19,8 @@ class Background {
   virtual void close(Session session) = 0;
   /// Has a link if one is ready.
   virtual Session take_session() = 0;
+  /// Takes back a session that works.
+  virtual void park(Session session) = 0;
   /// No worker suits the client for now.
   [[nodiscard]] virtual bool is_disabled() const = 0;
 

@@ -4,8 +4,8 @@
 
 namespace dspark::client {
 
-BackgroundThread::BackgroundThread(const ClientOptions& options, Bytes resident_rows)
-    : network_(options.endpoint, options.key_file, link_shape(options.spec.geometry, resident_rows), cancel_.fd()),
+BackgroundThread::BackgroundThread(const ClientOptions& options)
+    : network_(options.endpoint, options.key_file, cancel_.fd()),
       connector_(options, network_, std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
       thread_(start_thread("dspark-client", [this](const std::stop_token& stop) { run(stop); })) {
   ::sched_getaffinity(0, sizeof allowed_cpus_, &allowed_cpus_);
@@ -17,6 +17,27 @@ BackgroundThread::~BackgroundThread() {
   wake_.signal();
 }
 
+void BackgroundThread::seek_offer() {
+  const std::lock_guard lock(mutex_);
+  orders_.seek_offer = true;
+  wake_.signal();
+}
+
+void BackgroundThread::seek_session(const Spec& spec, Bytes resident_rows) {
+  const std::lock_guard lock(mutex_);
+  orders_.spec = spec;
+  orders_.resident_rows = resident_rows;
+  offer_.reset();
+  detail_ = Report{}.detail;
+  wake_.signal();
+}
+
+BackgroundThread::Report BackgroundThread::await(Time deadline) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline, [this] { return offer_ || parking_ != Parking::empty || disabled_; });
+  return {offer_, disabled_, detail_};
+}
+
 void BackgroundThread::reconnect(Session session, std::string_view why) {
   {
     const std::lock_guard lock(mutex_);
@@ -25,8 +46,8 @@ void BackgroundThread::reconnect(Session session, std::string_view why) {
     // Assigned in place, since a round that fails must not allocate.
     detail_ = why;
     if (refused) detail_.append(" with ").append(to_string(session.refused_with));
-    lost_ = std::move(session);
-    lost_because_ = why;
+    orders_.lost = std::move(session);
+    orders_.lost_because = why;
   }
   wake_.signal();
 }
@@ -37,10 +58,17 @@ void BackgroundThread::close(Session session) {
 }
 
 Session BackgroundThread::take_session() {
-  if (!is_ready_) return {};
-  const std::lock_guard lock(mutex_);
-  is_ready_ = false;
-  return std::move(ready_);
+  for (Parking seen = parking_; seen != Parking::empty; seen = parking_) {
+    // An inspection is one system call, and comes only after a pause of the engine.
+    if (seen == Parking::inspected) std::this_thread::yield();
+    if (seen != Parking::inspected && parking_.compare_exchange_weak(seen, Parking::empty)) return std::move(parked_);
+  }
+  return {};
+}
+
+void BackgroundThread::park(Session session) {
+  parked_ = std::move(session);
+  parking_.store(Parking::recent, std::memory_order_release);
 }
 
 /// With no core idle, the scheduler would wake the thread in the caller's place, and `submit` would last the whole
@@ -67,53 +95,71 @@ bool BackgroundThread::withdraw_send() {
   return send_state_.compare_exchange_strong(queued, SendState::idle);
 }
 
-void BackgroundThread::wait_for_session(Time deadline) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline, [this] { return is_ready_ || disabled_; });
-}
-
-std::string BackgroundThread::detail() {
-  const std::lock_guard lock(mutex_);
-  return detail_;
-}
-
 void BackgroundThread::run(const std::stop_token& stop) {
-  do {
+  constexpr Duration kLookInterval = std::chrono::milliseconds{500};
+  for (Time next_look; !stop.stop_requested();) {
+    std::ignore = wake_.wait_until(std::min(next_look, connector_.next_attempt_at()));
     wake_.clear();
     if (SendState queued = SendState::queued; send_state_.compare_exchange_strong(queued, SendState::active)) {
       // A failure shows again to whoever receives.
       send_link_->finish_sending({send_deadline_, cancel_.fd()});
       send_state_ = SendState::idle;
     }
-    std::unique_lock lock(mutex_);
-    std::optional<Session> lost = std::exchange(lost_, std::nullopt);
-    const std::string_view why = lost_because_;
-    lock.unlock();
-    if (lost && !closing_) connect(std::move(*lost), why);
-  } while (!stop.stop_requested() && wake_.wait_until(kNever));
+    take_orders();
+    if (Clock::now() >= next_look) {
+      look_at_parked_session();
+      next_look = Clock::now() + kLookInterval;
+    }
+    if (Clock::now() >= connector_.next_attempt_at() && !is_readable(cancel_.fd())) attempt();
+  }
 }
 
-void BackgroundThread::connect(Session lost, std::string_view why) {
-  if (!why.empty()) log_("reconnecting: {}", why);
-  connector_.take_over(std::move(lost), Clock::now());
-  for (bool first = true; !cancel_.wait_until(last_attempt_at_ + connector_.pause()); first = false) {
-    last_attempt_at_ = Clock::now();
-    Connector::Attempt attempt = connector_.attempt(last_attempt_at_, cancel_.fd());
-    if (is_readable(cancel_.fd())) return;
-    const bool connected = attempt.session.link != nullptr;
-    if (connected) log_("connected to {}", attempt.detail);
-    if (attempt.fatal && (first || !disabled_)) log::error("drafting is off until a worker suits: {}", attempt.detail);
-    if (first && !connected && !attempt.fatal) log_("cannot connect, and will keep trying: {}", attempt.detail);
-    {
-      const std::lock_guard lock(mutex_);
-      detail_ = std::move(attempt.detail);
-      ready_ = std::move(attempt.session);
-      is_ready_ = connected;
-      disabled_ = attempt.fatal;
-    }
-    changed_.notify_all();
-    if (connected) return;
+void BackgroundThread::take_orders() {
+  std::unique_lock lock(mutex_);
+  Orders orders = std::exchange(orders_, {});
+  lock.unlock();
+  if (orders.seek_offer) connector_.seek_offer();
+  if (orders.spec) {
+    network_.set_shape(link_shape(orders.spec->geometry, orders.resident_rows));
+    connector_.seek_session(*orders.spec);
   }
+  if (orders.lost && !closing_) {
+    log_("reconnecting: {}", orders.lost_because);
+    connector_.replace(std::move(*orders.lost), Clock::now());
+  }
+}
+
+void BackgroundThread::look_at_parked_session() {
+  Parking seen = Parking::recent;
+  if (parking_.compare_exchange_strong(seen, Parking::idle)) return;
+  if (seen != Parking::idle || !parking_.compare_exchange_strong(seen, Parking::inspected)) return;
+  if (!parked_.link->has_hung_up()) return parking_.store(Parking::idle);
+  parked_.worker_may_have_changed = true;
+  parked_.link->kill();
+  reconnect(std::move(parked_), kWorkerClosedLink);
+  parking_ = Parking::empty;
+}
+
+void BackgroundThread::attempt() {
+  Connector::Attempt attempt = connector_.attempt(Clock::now(), cancel_.fd());
+  if (is_readable(cancel_.fd())) return;
+  const bool connected = attempt.session.link != nullptr;
+  const bool is_first = std::exchange(is_first_attempt_, connected || attempt.offer);
+  if (connected) {
+    log_("connected to {}", attempt.detail);
+  } else if (attempt.fatal && connector_.seeks_session() && (is_first || !disabled_)) {
+    log::error("drafting is off until a worker suits: {}", attempt.detail);
+  } else if (is_first && !attempt.offer && !attempt.fatal) {
+    log_("cannot connect, and will keep trying: {}", attempt.detail);
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    detail_ = std::move(attempt.detail);
+    offer_ = std::move(attempt.offer);
+    disabled_ = attempt.fatal;
+    if (connected) park(std::move(attempt.session));
+  }
+  changed_.notify_all();
 }
 
 }  // namespace dspark::client

@@ -4,9 +4,7 @@
 #include "base/fork_guard.hpp"
 #include "client/background_thread.hpp"
 #include "client/driver.hpp"
-#include "client/offer_fetcher.hpp"
 #include "dspark/error.hpp"
-#include "protocol/spec_fields.hpp"
 
 namespace dspark {
 namespace {
@@ -25,7 +23,6 @@ void require_deadlines(microseconds deadline, microseconds bulk_deadline) {
   require_time("bulk_deadline", bulk_deadline, {});
 }
 
-/// Before anything connects, since a HELLO takes the session from whoever has it.
 const ClientOptions& validated(const ClientOptions& options) {
   if (!options.ask_for_spec) options.spec.geometry.validate();
   require_deadlines(options.deadline, options.bulk_deadline);
@@ -39,10 +36,6 @@ const ClientOptions& validated(const ClientOptions& options) {
   return options;
 }
 
-Spec spec_from(const ClientOptions& options, const protocol::Offer& offer) {
-  return protocol::overlay(options.ask_for_spec.value_or(PartialSpec{}), offer.spec_for_one_engine());
-}
-
 }  // namespace
 
 std::string_view to_string(Outcome outcome) {
@@ -53,63 +46,59 @@ std::string_view to_string(Outcome outcome) {
 }
 
 struct Client::Parts {
-  /// All that needs the spec.
-  struct Running {
-    explicit Running(const ClientOptions& options)
-        : slots(options.spec, 1), background(options, slots.resident_memory()), driver(options, slots, background) {
-      // Best effort: RDMA pins the rings itself, and TCP works without.
-      lock_in_memory(slots.resident_memory());
-    }
-
-    client::Slots slots;
-    client::BackgroundThread background;
-    client::Driver driver;
+  /// What the calls for slots and rounds work on.
+  struct Rounds {
+    client::Slots& slots;
+    client::Driver& driver;
   };
 
-  explicit Parts(const ClientOptions& given) : options(given) {
+  explicit Parts(const ClientOptions& given) : options(given), background(given) {
     options.spin = std::chrono::ceil<microseconds>(affordable_spin(given.spin, 1));
-    if (options.ask_for_spec) {
-      fetcher.emplace(options.endpoint, options.key_file, options.connect_timeout,
-                      [given](const protocol::Offer& offer) {
-                        return protocol::describe_mismatch(offer, spec_from(given, offer), given.mode);
-                      });
-    } else {
-      started.emplace(options);
-    }
+    options.ask_for_spec ? background.seek_offer() : start();
   }
 
-  /// Starts the rounds if the worker tells its spec by the deadline. Null if they have not started.
-  Running* await_spec(Time deadline) {
-    if (fetcher) take_offer(fetcher->wait_until(deadline));
-    return started ? &*started : nullptr;
+  void start() {
+    slots.emplace(options.spec, 1);
+    // Best effort: RDMA pins the rings itself, and TCP works without.
+    lock_in_memory(slots->resident_memory());
+    driver.emplace(options, *slots, background);
+    background.seek_session(options.spec, slots->resident_memory());
   }
 
-  void take_offer(const client::OfferFetcher::Result& result) {
-    no_spec_because = result.detail;
-    has_answer = result.answered;
-    if (!result.offer) return;
-    fetcher.reset();
-    options.spec = spec_from(options, *result.offer);
-    try {
-      options.spec.geometry.validate();
-      started.emplace(options);
-    } catch (const ConfigError& error) {
-      no_spec_because = error.what();
-    }
+  /// Starts the rounds if a worker tells its spec by the deadline. Nothing if they have not started.
+  std::optional<Rounds> await_spec(Time deadline) {
+    if (!driver && !unusable_spec) take_offer(background.await(deadline).offer);
+    return slots && driver ? std::optional(Rounds{*slots, *driver}) : std::nullopt;
   }
 
-  Running& rounds() {
-    if (Running* const ready = await_spec({})) return *ready;
-    throw UsageError(fmt::format("the client has no spec ({}); wait until it is ready", no_spec_because));
+  void take_offer(const std::optional<protocol::Offer>& offer) try {
+    if (!offer) return;
+    options.spec = client::spec_from(options.ask_for_spec.value_or(PartialSpec{}), *offer);
+    options.spec.geometry.validate();
+    start();
+  } catch (const ConfigError& error) {
+    unusable_spec = error.what();
+  }
+
+  ClientStatus status(bool connected) {
+    client::BackgroundThread::Report report = background.await({});
+    return {connected, report.disabled || unusable_spec, unusable_spec.value_or(std::move(report.detail)),
+            driver ? driver->last_failure() : ""};
+  }
+
+  Rounds rounds() {
+    if (const std::optional<Rounds> ready = await_spec({})) return *ready;
+    throw UsageError(fmt::format("the client has no spec ({}); wait until it is ready", status(false).detail));
   }
 
   ForkGuard fork_guard;
   ClientOptions options;
-  /// While the spec is being asked for. If a worker has answered and nothing has started, the client is disabled.
-  std::optional<client::OfferFetcher> fetcher;
-  bool has_answer = false;
-  std::string no_spec_because;
-  std::optional<Running> started;
+  /// Why the spec that a worker told cannot be used.
+  std::optional<std::string> unusable_spec;
+  // The slots and the driver need the spec. The background's links may use the slots' memory, so it ends first.
+  std::optional<client::Slots> slots;
+  client::BackgroundThread background;
+  std::optional<client::Driver> driver;
 };
 
 Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(validated(options))) {}
@@ -127,24 +116,19 @@ Client::Parts& Client::parts() {
 
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
-  Parts::Running* const rounds = parts().await_spec(deadline);
-  if (rounds == nullptr) return {false, parts().has_answer, parts().no_spec_because, {}};
-  bool connected = rounds->driver.refresh_link();
-  while (!connected && !rounds->background.is_disabled() && Clock::now() < deadline) {
-    rounds->background.wait_for_session(deadline);
+  const std::optional<Parts::Rounds> rounds = parts().await_spec(deadline);
+  bool connected = rounds && rounds->driver.refresh_link();
+  while (rounds && !connected && Clock::now() < deadline && !parts().background.await(deadline).disabled) {
     connected = rounds->driver.refresh_link();
   }
-  return {connected, rounds->background.is_disabled(), rounds->background.detail(), rounds->driver.last_failure()};
+  return parts().status(connected);
 }
 
 const Spec* Client::spec() {
-  const Parts::Running* const rounds = parts().await_spec({});
-  if (rounds == nullptr) return nullptr;
+  const std::optional<Parts::Rounds> rounds = parts().await_spec({});
+  if (!rounds) return nullptr;
   Spec& spec = parts().options.spec;
-  if (const client::Session& session = rounds->driver.session(); session.link) {
-    spec.identity = session.identity;
-    spec.markov_identity = session.markov_identity;
-  }
+  if (const auto& identities = rounds->driver.identities()) std::tie(spec.identity, spec.markov_identity) = *identities;
   return &spec;
 }
 
@@ -152,7 +136,7 @@ void Client::set_deadlines(std::chrono::microseconds deadline, std::chrono::micr
   require_deadlines(deadline, bulk_deadline);
   parts().options.deadline = deadline;
   parts().options.bulk_deadline = bulk_deadline;
-  if (parts().started) parts().started->driver.set_deadlines(deadline, bulk_deadline);
+  if (std::optional<client::Driver>& driver = parts().driver) driver->set_deadlines(deadline, bulk_deadline);
 }
 
 bool Client::prefer_projected_rows() { return parts().rounds().driver.prefer_projection(); }
@@ -188,8 +172,8 @@ const Round* Client::poll() { return parts().rounds().driver.poll(Clock::now());
 const Round& Client::wait() { return parts().rounds().driver.wait(); }
 
 std::optional<std::string> Client::worker_stats() {
-  Parts::Running* const rounds = parts().await_spec({});
-  return rounds != nullptr ? rounds->driver.fetch_stats() : std::nullopt;
+  const std::optional<Parts::Rounds> rounds = parts().await_spec({});
+  return rounds ? rounds->driver.fetch_stats() : std::nullopt;
 }
 
 }  // namespace dspark

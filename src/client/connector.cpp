@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "client/recovery.hpp"
+#include "protocol/spec_fields.hpp"
 #include "protocol/step.hpp"
 
 namespace dspark::client {
@@ -10,31 +10,62 @@ namespace {
 
 /// In a pool, for the worker that was in use. One that has vanished must not keep the client from the others.
 constexpr Duration kReturnTimeout = std::chrono::milliseconds{150};
+constexpr Duration kFirstBackoff = std::chrono::milliseconds{50}, kLastBackoff = std::chrono::seconds{2};
 
 /// What no retry can change, short of a change to the worker.
 struct Mismatch : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+std::uint32_t extensions_for(const ClientOptions& options) {
+  if (options.pool) return protocol::kUsualExtensions | protocol::kPolite;
+  return protocol::kUsualExtensions | protocol::kStays | (options.take_over ? 0 : protocol::kPolite);
+}
+
+std::string_view why_no_room(const ClientOptions& options) {
+  if (options.pool) return "the worker is full, or draining";
+  return "the worker is full, so this client waits for another engine to leave; raise the worker's max_engines to "
+         "serve both, or use take_over to evict the only one";
+}
+
 }  // namespace
+
+Spec spec_from(const PartialSpec& given, const protocol::Offer& offer) {
+  return protocol::overlay(given, offer.spec_for_one_engine());
+}
 
 Connector::Connector(const ClientOptions& options, Network& network, std::uint64_t seed)
     : options_(options), network_(&network), random_(seed) {}
 
-void Connector::take_over(Session session, Time now) {
-  prefers_projection_ = session.prefers_projection;
-  if (session.move_on) pool_.avoid(pool_.current(), now);
-  if (session.refused_with != FrameStatus::ok) {
-    pool_.set_mismatch(pool_.current(), fmt::format("a STEP was refused with {}", to_string(session.refused_with)),
-                       now);
-  }
-  session_ = {.id = session.id, .last_seq = session.last_seq, .failed_connections = session.failed_connections};
+void Connector::seek_session(const Spec& spec) {
+  options_.spec = spec;
+  has_spec_ = true;
+  session_.failed_connections = 0;
+  next_attempt_at_ = {};
 }
 
-Duration Connector::pause() {
+void Connector::replace(Session lost, Time now) {
+  prefers_projection_ = lost.prefers_projection;
+  if (lost.move_on) pool_.avoid(pool_.current(), now);
+  if (lost.refused_with != FrameStatus::ok) {
+    pool_.set_mismatch(pool_.current(), fmt::format("a STEP was refused with {}", to_string(lost.refused_with)), now);
+  }
+  session_ = {.id = lost.id,
+              .last_seq = lost.last_seq,
+              .failed_connections = lost.failed_connections,
+              .worker_may_have_changed = lost.worker_may_have_changed};
+  back_off();
+}
+
+void Connector::back_off() {
+  constexpr std::uint32_t kMostDoublings = 16;
+  const std::uint32_t failures = session_.failed_connections;
+  const Duration longest = failures == 0
+                               ? Duration{}
+                               : std::min(kFirstBackoff * (1U << std::min(failures - 1, kMostDoublings)), kLastBackoff);
   // The jitter only shortens, so the longest pause stays a bound.
-  const Duration::rep longest = Recovery::backoff(session_.failed_connections).count();
-  return Duration{std::uniform_int_distribution(longest * 3 / 4, longest)(random_)};
+  next_attempt_at_ =
+      last_attempt_at_ + Duration{std::uniform_int_distribution(longest.count() * 3 / 4, longest.count())(random_)};
 }
 
 Connector::Attempt Connector::attempt(Time now, int cancel_fd) {
@@ -43,26 +74,31 @@ Connector::Attempt Connector::attempt(Time now, int cancel_fd) {
   // A pool that has shrunk to one worker is still a pool.
   options_.pool |= endpoints.size() > 1;
   if (!options_.pool && pool_.current().empty()) pool_.use(endpoints.front());
+  last_attempt_at_ = now;
+  next_attempt_at_ = kNever;
+  ++session_.failed_connections;
 
-  Attempt attempt;
+  std::string failures;
   for (const std::string& endpoint : pool_.order(now, random_)) {
     std::string detail;
-    if (try_worker(endpoint, now, cancel_fd, detail)) return {std::exchange(session_, {}), false, std::move(detail)};
-    attempt.detail.append(attempt.detail.empty() ? "" : "; ").append(detail);
-    session_.worker_was_unreachable = true;
+    if (try_worker(endpoint, now, cancel_fd, detail)) {
+      return {has_spec_ ? std::exchange(session_, {}) : Session{}, std::exchange(offer_, {}), false, std::move(detail)};
+    }
+    failures.append(failures.empty() ? "" : "; ").append(detail);
+    session_.worker_may_have_changed = true;
   }
-  ++session_.failed_connections;
-  if (std::string why = pool_.why_none_suits(); !why.empty()) return {{}, true, std::move(why)};
-  return attempt;
+  back_off();
+  if (std::string why = pool_.why_none_suits(); !why.empty()) return {.fatal = true, .detail = std::move(why)};
+  return {.detail = std::move(failures)};
 }
 
 bool Connector::try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail) {
   // A worker that the client has left must not think that its old windows are still good, so it gets a new session.
   const bool is_return = endpoint == pool_.current();
-  Session elsewhere{.worker_was_unreachable = true};
+  Session elsewhere{.failed_connections = 1, .worker_may_have_changed = true};
   Session& session = is_return ? session_ : elsewhere;
   while (session.id == 0) session.id = static_cast<std::uint32_t>(random_());
-  const bool hurry = is_return && options_.pool && !session_.worker_was_unreachable;
+  const bool hurry = is_return && options_.pool && !session_.worker_may_have_changed;
   const Duration timeout =
       hurry ? std::min<Duration>(options_.connect_timeout, kReturnTimeout) : options_.connect_timeout;
   const auto note = [&](const char* cause) { detail.append(detail.empty() ? "" : ": ").append(cause); };
@@ -70,8 +106,12 @@ bool Connector::try_worker(const std::string& endpoint, Time now, int cancel_fd,
   try {
     transport::Dialed dialed = network_->dial(endpoint, timeout);
     detail = std::move(dialed.description);
-    greet(*dialed.link, session, {Clock::now() + timeout, cancel_fd});
-    session.link = std::move(dialed.link);
+    if (has_spec_) {
+      greet(*dialed.link, session, {Clock::now() + timeout, cancel_fd});
+      session.link = std::move(dialed.link);
+    } else {
+      offer_ = suitable_offer(*dialed.link, {Clock::now() + timeout, cancel_fd});
+    }
   } catch (const Mismatch& error) {
     note(error.what());
     pool_.set_mismatch(endpoint, detail, now);
@@ -88,11 +128,19 @@ bool Connector::try_worker(const std::string& endpoint, Time now, int cancel_fd,
   return true;
 }
 
+protocol::Offer Connector::suitable_offer(transport::Link& link, const transport::Deadline& deadline) const {
+  const std::optional<protocol::Offer> offer = ask_offer(link, deadline);
+  if (!offer) throw Mismatch("this worker cannot tell its spec; upgrade it, or give the client the whole spec");
+  if (!options_.ask_for_spec) return *offer;
+  const std::string why = protocol::describe_mismatch(*offer, spec_from(*options_.ask_for_spec, *offer), options_.mode);
+  if (!why.empty()) throw Mismatch(why);
+  return *offer;
+}
+
 Bytes Connector::send_hello(transport::Link& link, Session& session, bool projected,
                             const transport::Deadline& deadline) const {
   std::vector<std::byte> message =
-      protocol::make_hello(options_.spec, options_.mode, options_.name,
-                           options_.pool ? protocol::kAllExtensions : protocol::kUsualExtensions, projected);
+      protocol::make_hello(options_.spec, options_.mode, options_.name, extensions_for(options_), projected);
   const protocol::Header request{.op = protocol::Op::hello,
                                  .seq = ++session.last_seq,
                                  .session = session.id,
@@ -141,9 +189,9 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
                                cause.empty() ? "the worker's log names the field" : cause));
   }
   if (status == FrameStatus::stale_seq) session.id = 0;
+  if (status == FrameStatus::capacity) throw std::runtime_error(std::string(why_no_room(options_)));
   if (status != FrameStatus::ok || !described) {
-    throw std::runtime_error(fmt::format("HELLO was answered {}{}", to_string(status),
-                                         status == FrameStatus::capacity ? ": the worker is full, or draining" : ""));
+    throw std::runtime_error(fmt::format("HELLO was answered {}", to_string(status)));
   }
   if (const std::string mismatch = protocol::describe_mismatch(worker, options_.spec, options_.mode);
       !mismatch.empty()) {
@@ -155,9 +203,9 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   session.markov_identity = worker.markov_identity;
   const bool extended = body.size() >= sizeof worker + sizeof(protocol::ExtensionsReply);
   const auto extensions = extended ? load<protocol::ExtensionsReply>(body, sizeof worker) : protocol::ExtensionsReply{};
-  session.may_release = (extensions.granted & protocol::kReleases) != 0;
+  session.extensions = extensions.granted;
   session.windows_kept.reset();
-  if ((extensions.granted & protocol::kKeptWindows) != 0) session.windows_kept = extensions.windows_kept == 1;
+  if (session.has(protocol::kKeptWindows)) session.windows_kept = extensions.windows_kept == 1;
   session.row_limit = static_cast<std::uint32_t>(
       std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / geometry.sent_row_bytes(projected)));
   // After the HELLO, so that a change of the worker's weights from here on ends the session.

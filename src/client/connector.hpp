@@ -2,69 +2,50 @@
 
 #include <random>
 
-#include "client/fetched_projection.hpp"
-#include "client/messages.hpp"
 #include "client/network.hpp"
 #include "client/pool.hpp"
+#include "client/session.hpp"
 #include "dspark/client.hpp"
 
 namespace dspark::client {
 
-/// A link whose HELLO has been accepted.
-struct Session {
-  std::unique_ptr<transport::Link> link;
-  std::uint32_t id = 0;
-  std::uint64_t last_seq = 0;
-  std::uint32_t row_limit = 0;
-  bool may_release = false;
-  /// Nothing if the worker cannot tell.
-  std::optional<bool> windows_kept;
-  /// Or it is another worker than before.
-  bool worker_was_unreachable = false;
-  /// There are other workers to go to.
-  bool pooled = false;
-  /// The worker's, which a client may follow.
-  Identity identity{};
-  Identity markov_identity{};
-  bool worker_offers_projection = false;
-  /// Null if its rows are whole.
-  std::shared_ptr<const FetchedProjection> projection = nullptr;
+/// The spec of a client that asks the worker for it.
+Spec spec_from(const PartialSpec& given, const protocol::Offer& offer);
 
-  // When it is handed back.
-  /// How many connections in a row have had no good round.
-  std::uint32_t failed_connections = 0;
-  /// The next should have projected rows, if its worker offers them.
-  bool prefers_projection = false;
-  /// Its worker is draining or too slow, so another is better.
-  bool move_on = false;
-  /// The status with which its worker has shown that it cannot serve this client.
-  FrameStatus refused_with = FrameStatus::ok;
-};
-
-/// Gets a session back: chooses a worker, dials, says HELLO, and works out how long to pause between attempts. It has
-/// no thread.
+/// The client's one loop of attempts: it chooses a worker, dials, asks for the worker's offer or for a session, and
+/// backs off. It has no thread and is told the time. Its owner calls `attempt` whenever one is due.
 class Connector {
  public:
   struct Attempt {
-    /// Has a link if the attempt succeeded.
+    /// Has a link if the attempt was for a session, and succeeded.
     Session session;
+    /// Likewise for an offer.
+    std::optional<protocol::Offer> offer = {};
     /// No worker suits the client.
     bool fatal = false;
-    std::string detail;
+    std::string detail = {};
   };
 
   Connector(const ClientOptions& options, Network& network, std::uint64_t seed);
 
-  /// Takes over a session whose link has died. With an id of 0, the next HELLO begins a new one.
-  void take_over(Session session, Time now);
-  /// How long after the start of the last attempt the next one is due.
-  Duration pause();
-  /// Tries each worker that is due, until one gives a session.
+  /// Seeks an offer that suits `ask_for_spec`, or any offer without that. It takes no session.
+  void seek_offer() { next_attempt_at_ = {}; }
+  /// From now on it seeks sessions.
+  void seek_session(const Spec& spec);
+  /// Seeks a session in the place of one whose link has died. With an id of 0, the next HELLO begins a new one.
+  void replace(Session lost, Time now);
+
+  [[nodiscard]] bool seeks_session() const { return has_spec_; }
+  /// Never, while it seeks nothing.
+  [[nodiscard]] Time next_attempt_at() const { return next_attempt_at_; }
+  /// Tries each worker that is due, until one gives what is sought.
   Attempt attempt(Time now, int cancel_fd = -1);
 
  private:
-  /// Whether the worker has given a session. `detail` gets its description, or the cause.
+  void back_off();
+  /// Whether the worker has given what is sought. `detail` gets its description, or the cause.
   bool try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail);
+  [[nodiscard]] protocol::Offer suitable_offer(transport::Link& link, const transport::Deadline& deadline) const;
   void greet(transport::Link& link, Session& session, const transport::Deadline& deadline);
   Bytes send_hello(transport::Link& link, Session& session, bool projected, const transport::Deadline& deadline) const;
   [[nodiscard]] std::string explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
@@ -74,7 +55,11 @@ class Connector {
   Network* network_;
   Pool pool_;
   std::mt19937_64 random_;
-  Session session_;
+  Time last_attempt_at_;
+  Time next_attempt_at_ = kNever;
+  bool has_spec_ = false;
+  std::optional<protocol::Offer> offer_;
+  Session session_{.worker_may_have_changed = true};
   bool prefers_projection_ = false;
   /// The last that was fetched.
   std::shared_ptr<const FetchedProjection> projection_;

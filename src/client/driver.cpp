@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "client/messages.hpp"
 #include "dspark/error.hpp"
 
 namespace dspark::client {
@@ -40,7 +41,13 @@ Driver::Driver(const ClientOptions& options, Slots& slots, Background& backgroun
 }
 
 Driver::~Driver() {
+  const bool between_rounds = state_ == State::idle || state_ == State::finished;
+  if (!session_.link) session_ = background_->take_session();
   if (!session_.link) return;
+  // So that the next engine need not wait to see whether this one comes back.
+  constexpr Duration kGoodbyeTimeout = std::chrono::milliseconds{100};
+  is_interrupted_ = {};
+  if (between_rounds && session_.has(protocol::kGoodbye)) call(protocol::Op::goodbye, kGoodbyeTimeout);
   // The background thread may be in the middle of a send, so the link goes to it to be destroyed.
   session_.link->kill();
   background_->withdraw_send();
@@ -58,13 +65,28 @@ void Driver::require_round(bool wanted) const {
                           : "a round is in flight; collect it with poll or wait first");
 }
 
-void Driver::adopt_new_session() {
+void Driver::take_session() {
   if (session_.link) return;
   session_ = background_->take_session();
-  if (!session_.link) return;
+  if (std::exchange(has_parked_, false) && session_.is_new) last_failure_ = kWorkerClosedLink;
+  if (!session_.link || !std::exchange(session_.is_new, false)) return;
   if (!session_.windows_kept.value_or(false)) slots_->forget_synced();
-  recovery_.link_made(session_.worker_was_unreachable, session_.windows_kept);
+  recovery_.link_made(std::exchange(session_.worker_may_have_changed, false), session_.windows_kept);
+  identities_ = {session_.identity, session_.markov_identity};
   reconnect_if_projection_is_wanted();
+}
+
+void Driver::park_session() {
+  if (!session_.link) return;
+  session_.prefers_projection = prefers_projection_;
+  background_->park(std::move(session_));
+  has_parked_ = true;
+}
+
+bool Driver::take_live_session() {
+  take_session();
+  if (session_.link && session_.link->has_hung_up()) drop_link(kWorkerClosedLink, true);
+  return session_.link != nullptr;
 }
 
 void Driver::reconnect_if_projection_is_wanted() {
@@ -76,40 +98,43 @@ void Driver::reconnect_if_projection_is_wanted() {
 
 bool Driver::prefer_projection() {
   require_round(false);
-  const bool was_connected = refresh_link();
+  const bool was_connected = take_live_session();
   prefers_projection_ = true;
   reconnect_if_projection_is_wanted();
-  return was_connected && !session_.link;
+  const bool reconnects = was_connected && !session_.link;
+  park_session();
+  return reconnects;
 }
 
 const std::shared_ptr<const FetchedProjection>& Driver::follow_projection() {
   if (!prefers_projection_ || state_ != State::idle) return projection_;
-  adopt_new_session();
+  take_session();
   if (session_.link && session_.projection != projection_) {
     slots_->drop_windows(session_.projection != nullptr);
     projection_ = session_.projection;
   }
+  park_session();
   return projection_;
 }
 
 bool Driver::refresh_link() {
   if (state_ != State::idle && state_ != State::finished) return true;
-  adopt_new_session();
-  if (session_.link && session_.link->has_hung_up()) drop_link("the worker closed the connection", true);
-  return session_.link != nullptr;
+  const bool connected = take_live_session();
+  park_session();
+  return connected;
 }
 
 void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
   require_round(false);
   slots_->check(asks, mode_);
-  adopt_new_session();
+  take_session();
   pending_.open(asks);
   state_ = State::finished;
   if (!recovery_.allows_round()) {
     if (session_.link && session_.pooled && recovery_.take_opening())
       move_on("the worker is too slow, or keeps failing");
     // Nothing else would notice a worker that restarts meanwhile.
-    refresh_link();
+    take_live_session();
     return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::breaker_open);
   }
   if (!session_.link) return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::disconnected);
@@ -119,7 +144,8 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
     return pending_.abandon(Outcome::disconnected);
   }
   if (!pending_.has_rows()) return pending_.abandon(Outcome::deferred);
-  const PendingRound::Limits limits{session_.row_limit, pacer_.budget(bulk_deadline_), session_.may_release};
+  const PendingRound::Limits limits{session_.row_limit, pacer_.budget(bulk_deadline_),
+                                    session_.has(protocol::kReleases)};
   const bool on_its_way = session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, limits));
   began_ = now;
   due_ = now + round_deadline();
@@ -173,6 +199,7 @@ std::optional<Progress> Driver::keep_at(Finish finish, Time due) {
 
 const Round& Driver::collect() {
   state_ = State::idle;
+  park_session();
   return pending_.round();
 }
 
@@ -230,6 +257,7 @@ void Driver::read_reply(Duration waited) {
                             ? waited
                             : std::min<Duration>(waited, std::chrono::microseconds{pending_.round().worker_us});
   if (settled.any_served) {
+    session_.failed_connections = 0;
     pacer_.round_answered(pending_.catch_up_rows(), took, bulk_deadline_);
     recovery_.round_answered(took, settled.any_drafted && (!pending_.is_bulk() || took <= deadline_));
   } else if (settled.any_failed) {
@@ -257,30 +285,34 @@ void Driver::fail_round(Outcome outcome) {
 void Driver::drop_link(std::string_view why, bool by_peer) {
   last_failure_ = why;
   session_.prefers_projection = prefers_projection_;
-  session_.failed_connections = recovery_.link_lost(by_peer);
+  session_.worker_may_have_changed = by_peer;
   session_.link->kill();
   background_->withdraw_send();
   background_->reconnect(std::exchange(session_, {}), why);
 }
 
+std::optional<Bytes> Driver::call(protocol::Op op, Duration timeout) {
+  const protocol::Header request{.op = op, .seq = ++session_.last_seq, .session = session_.id};
+  const Time due = Clock::now() + timeout;
+  const bool sent = session_.link->begin({static_cast<std::uint16_t>(op), request.seq, bytes_of(request), {}}) ||
+                    keep_at(&transport::Link::finish_sending, due) == Progress::done;
+  if (!sent || keep_at(&transport::Link::finish_receiving, due) != Progress::done) return {};
+  const Bytes reply = session_.link->reply();
+  const auto header = reply_header(reply, request);
+  return header && header->status == FrameStatus::ok ? std::optional(reply.subspan(sizeof request)) : std::nullopt;
+}
+
 std::optional<std::string> Driver::fetch_stats() {
   require_round(false);
-  if (!refresh_link()) return {};
-  const protocol::Header request{.op = protocol::Op::stats, .seq = ++session_.last_seq, .session = session_.id};
-  const Time due = Clock::now() + bulk_deadline_;
-  const bool sent =
-      session_.link->begin({static_cast<std::uint16_t>(request.op), request.seq, bytes_of(request), {}}) ||
-      keep_at(&transport::Link::finish_sending, due) == Progress::done;
-  if (!sent || keep_at(&transport::Link::finish_receiving, due) != Progress::done) {
-    drop_link("STATS got no reply");
+  if (!take_live_session()) return {};
+  const std::optional<Bytes> body = call(protocol::Op::stats, bulk_deadline_);
+  if (!body) {
+    drop_link("the worker did not give its STATS");
     return {};
   }
-  const Bytes reply = session_.link->reply();
-  if (const auto header = reply_header(reply, request); header && header->status == FrameStatus::ok) {
-    return std::string(reinterpret_cast<const char*>(reply.data()) + sizeof request, header->body_bytes);
-  }
-  drop_link("the worker refused STATS");
-  return {};
+  std::string json(reinterpret_cast<const char*>(body->data()), body->size());
+  park_session();
+  return json;
 }
 
 }  // namespace dspark::client

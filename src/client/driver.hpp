@@ -30,8 +30,8 @@ class Driver {
   bool prefer_projection();
   /// Between rounds, it takes the session's projection as the caller's.
   const std::shared_ptr<const FetchedProjection>& follow_projection();
-  /// It has no link while the client is not connected.
-  [[nodiscard]] const Session& session() const { return session_; }
+  /// The drafter's and the Markov head's, of the last worker that gave a session.
+  [[nodiscard]] const std::optional<std::pair<Identity, Identity>>& identities() const { return identities_; }
   [[nodiscard]] std::string_view last_failure() const { return last_failure_; }
 
  private:
@@ -42,7 +42,12 @@ class Driver {
   /// Nothing if the caller interrupts it.
   std::optional<transport::Progress> keep_at(Finish finish, Time due);
   void require_round(bool wanted) const;
-  void adopt_new_session();
+  void take_session();
+  /// The same, but it lets go of a link that the worker has closed. True if there is one.
+  bool take_live_session();
+  void park_session();
+  /// For a message without a body. Gives the body of an OK reply.
+  std::optional<Bytes> call(protocol::Op op, Duration timeout);
   void reconnect_if_projection_is_wanted();
   void conclude(transport::Progress progress, Time now);
   void miss_deadline();
@@ -63,7 +68,10 @@ class Driver {
   PendingRound pending_;
   Pacer pacer_;
   Recovery recovery_;
+  /// It has a link only during a call or a round. Between them, the background keeps the session.
   Session session_;
+  bool has_parked_ = false;
+  std::optional<std::pair<Identity, Identity>> identities_;
   bool prefers_projection_ = false;
   /// What the rows in the slots went through. No round is sent while the session has another.
   std::shared_ptr<const FetchedProjection> projection_;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "client/messages.hpp"
 #include "transport/client/dialer.hpp"
 
 namespace dspark::client {
@@ -25,11 +26,14 @@ class Network {
 class RealNetwork final : public Network {
  public:
   /// Dialing ends early once `cancel_fd` is readable. Throws ConfigError for a bad endpoint or key file.
-  RealNetwork(std::string_view endpoints, const std::string& key_file, const transport::LinkShape& shape, int cancel_fd)
-      : listed_(transport::split_endpoints(endpoints)),
-        key_(transport::Key::load(key_file)),
-        shape_(shape),
-        cancel_fd_(cancel_fd) {}
+  RealNetwork(std::string_view endpoints, const std::string& key_file, int cancel_fd)
+      : listed_(transport::split_endpoints(endpoints)), key_(transport::Key::load(key_file)), cancel_fd_(cancel_fd) {}
+
+  /// For the links that are dialed from now on. Until it is called, they carry no rows.
+  void set_shape(const transport::LinkShape& shape) {
+    shape_ = shape;
+    dialer_.reset();
+  }
 
   std::vector<std::string> find_workers() override {
     std::vector<std::string> workers;
@@ -46,7 +50,7 @@ class RealNetwork final : public Network {
  private:
   std::vector<std::string> listed_;
   std::shared_ptr<const transport::Key> key_;
-  transport::LinkShape shape_;
+  transport::LinkShape shape_ = small_link_shape();
   int cancel_fd_;
   std::string dialed_;
   std::optional<transport::Dialer> dialer_;

@@ -68,7 +68,7 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
     if ((*slots_)[plans_[i].ask.slot].held.empty()) continue;
     std::uint32_t& rounds_waiting = (*slots_)[plans_[i].ask.slot].rounds_waiting;
     rounds_waiting = shares_[i].complete() ? 0 : rounds_waiting + 1;
-    if (shares_[i].complete() || shares_[i].granted > 0) add_entry(plans_[i], shares_[i]);
+    if (shares_[i].complete() || shares_[i].granted > 0) add_entry(plans_[i], shares_[i], session);
   }
   const std::size_t table_bytes =
       protocol::write_step_prefix(step_, MutableBytes(prefix_).subspan(sizeof(protocol::Header)));
@@ -82,7 +82,7 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
           Bytes(prefix_).first(sizeof(protocol::Header) + table_bytes), std::span(pieces_).first(step_.size())};
 }
 
-void PendingRound::add_entry(Plan& plan, const RowShare& share) {
+void PendingRound::add_entry(Plan& plan, const RowShare& share, std::uint32_t session) {
   const Ask& ask = plan.ask;
   Slot& slot = (*slots_)[ask.slot];
   const Range rows = plan.sent.emplace(Range{plan.missing.begin, plan.missing.begin + share.granted});
@@ -100,7 +100,9 @@ void PendingRound::add_entry(Plan& plan, const RowShare& share) {
                           .row_count = rows.size(),
                           .anchor_token = ask.anchor_token.value_or(0),
                           .anchor_pos = rows.end};
-  step_.records[index] = {.seed = ask.seed, .mask = ask.sample ? 1U : 0U};
+  // The session's id is random, and the rest differs between its requests.
+  const auto random_seed = static_cast<std::int64_t>(std::uint64_t{session} << 32 | plan.generation << 8 | ask.slot);
+  step_.records[index] = {.seed = ask.seed.value_or(random_seed), .mask = ask.sample ? 1U : 0U};
   step_.head.row_count += rows.size();
   pieces_[index] = slots_->rows(ask.slot, rows);
   bulk_ |= !share.decodes;

@@ -60,7 +60,7 @@ class PendingRound {
     std::optional<Range> sent;
   };
 
-  void add_entry(Plan& plan, const RowShare& share);
+  void add_entry(Plan& plan, const RowShare& share, std::uint32_t session);
   [[nodiscard]] bool still_its_slot(const Plan& plan) const;
   Drafts settle_entry(const Plan& plan, Range sent, std::size_t entry, Settled& settled);
 

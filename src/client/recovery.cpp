@@ -14,7 +14,6 @@ constexpr std::int64_t kShortestPauseRounds = 256, kLongestPauseRounds = 4096;
 constexpr Duration kAllowedWastePerRound = 5ms;
 /// In missed deadlines, so that a few bad moments do not open it.
 constexpr int kWasteToOpen = 4;
-constexpr Duration kFirstBackoff = 50ms, kLastBackoff = 2s;
 
 }  // namespace
 
@@ -28,7 +27,6 @@ bool Recovery::allows_round() {
 
 void Recovery::round_answered(Duration waited, bool on_time) {
   failures_in_a_row_ = 0;
-  failed_connections_ = 0;
   if (on_time) waited_since_miss_.reset();
   if (waited_since_miss_) *waited_since_miss_ += waited;
 }
@@ -54,23 +52,9 @@ void Recovery::open() {
   opened_ = true;
 }
 
-std::uint32_t Recovery::link_lost(bool by_peer) {
-  link_lost_by_peer_ = by_peer;
-  return failed_connections_;
-}
-
-void Recovery::link_made(bool worker_was_unreachable, std::optional<bool> windows_kept) {
-  ++failed_connections_;
+void Recovery::link_made(bool worker_may_have_changed, std::optional<bool> windows_kept) {
   // A slow worker can look unreachable too, so after a timeout only a restart is reason to probe before time.
-  const bool may_have_changed =
-      last_failure_was_timeout_ && windows_kept ? !*windows_kept : worker_was_unreachable || link_lost_by_peer_;
-  if (may_have_changed) rounds_to_skip_ = 0;
-}
-
-Duration Recovery::backoff(std::uint32_t failed_connections) {
-  constexpr std::uint32_t kMostDoublings = 16;
-  if (failed_connections == 0) return {};
-  return std::min(kFirstBackoff * (1U << std::min(failed_connections - 1, kMostDoublings)), kLastBackoff);
+  if (last_failure_was_timeout_ && windows_kept ? !*windows_kept : worker_may_have_changed) rounds_to_skip_ = 0;
 }
 
 }  // namespace dspark::client

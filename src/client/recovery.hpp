@@ -6,9 +6,6 @@
 //  - Three failed rounds with no good one between them.
 //  - Too much wasted waiting. A worker that is merely slow answers the rounds that catch up, which have the longer
 //    deadline, so its failures may never come in a row. The pause is then long enough to spread the waste thin.
-//
-// It also paces reconnecting: only a good round shows that a connection works, since a peer may accept every HELLO and
-// then drop.
 #pragma once
 
 #include <cstdint>
@@ -40,13 +37,8 @@ class Recovery {
   /// For any other failure.
   void round_failed();
 
-  /// `by_peer` is false if the client ended it. Gives how many connections in a row have now had no good round.
-  std::uint32_t link_lost(bool by_peer);
   /// `windows_kept` is nothing if the worker cannot tell.
-  void link_made(bool worker_was_unreachable, std::optional<bool> windows_kept);
-
-  /// The longest pause between two attempts to connect, after so many have failed.
-  static Duration backoff(std::uint32_t failed_connections);
+  void link_made(bool worker_may_have_changed, std::optional<bool> windows_kept);
 
  private:
   void open();
@@ -60,9 +52,6 @@ class Recovery {
   Duration longest_wasted_{};
   /// The waits since a decode round was missed, until one is on time. They too were wasted if the next is missed.
   std::optional<Duration> waited_since_miss_;
-  /// The connection in use counts until it has had a good round.
-  std::uint32_t failed_connections_ = 0;
-  bool link_lost_by_peer_ = false;
 };
 
 }  // namespace dspark::client

@@ -63,7 +63,7 @@ void Slots::check_append(std::uint32_t index, std::int64_t first_pos, std::size_
   const Slot& slot = writable(index);
   require(first_pos >= 0 && first_pos <= std::int64_t{spec_.max_model_len} - static_cast<std::int64_t>(row_count),
           "{} rows from position {} do not lie within max_model_len {}", row_count, first_pos, spec_.max_model_len);
-  require(slot.phase == Phase::prefill || first_pos <= slot.held.end,
+  require(slot.phase == Phase::prefill || first_pos <= slot.held.end || row_count >= spec_.geometry.window,
           "slot {} is decoding at position {}, so rows from {} would leave a gap; call resume first", index,
           slot.held.end, first_pos);
 }
@@ -78,10 +78,9 @@ MutableBytes Slots::add_rows(std::uint32_t index, Range added) {
 
 MutableBytes Slots::append(std::uint32_t index, std::int64_t first_pos, std::uint32_t row_count) {
   const std::uint32_t window = spec_.geometry.window;
-  require(row_count >= 1 && row_count <= window, "cannot append {} rows; give 1 to {}, the last of a longer chunk",
-          row_count, window);
+  require(row_count <= window, "cannot append {} rows; give at most {}, the last of a longer chunk", row_count, window);
   check_append(index, first_pos, row_count);
-  return add_rows(index, {first_pos, first_pos + row_count});
+  return row_count == 0 ? MutableBytes{} : add_rows(index, {first_pos, first_pos + row_count});
 }
 
 void Slots::append_batch(std::span<const RowRun> runs) {

@@ -27,7 +27,8 @@ enum class Op : std::uint16_t {
   ping,
   /// Extensions, numbered far from the ops that PLI Labs may add.
   spec = 0x100,
-  projection
+  projection,
+  goodbye
 };
 
 struct Header {
@@ -77,12 +78,21 @@ inline constexpr std::uint32_t kPayloadBf16Taps = 1, kPayloadProjected = 2;
 
 /// What a HELLO may ask for beyond the deployed protocol.
 inline constexpr std::uint32_t kManySlots = 1, kReleases = 2, kKeptWindows = 4;
-/// The client has other workers to go to. It takes no other engine's session, and is told when this worker drains.
-inline constexpr std::uint32_t kPooled = 8;
-inline constexpr std::uint32_t kUsualExtensions = kManySlots | kReleases | kKeptWindows;
-inline constexpr std::uint32_t kAllExtensions = kUsualExtensions | kPooled;
+/// The HELLO is refused if it would take the session of an engine that is still there.
+inline constexpr std::uint32_t kPolite = 8;
+/// The client has no other worker to go to, so this one does not send it away when it drains.
+inline constexpr std::uint32_t kStays = 16;
+/// The client may end its session with GOODBYE.
+inline constexpr std::uint32_t kGoodbye = 32;
+/// A sampled draft depends on the seed and the position alone.
+inline constexpr std::uint32_t kSeededDraws = 64;
+inline constexpr std::uint32_t kUsualExtensions = kManySlots | kReleases | kKeptWindows | kGoodbye | kSeededDraws;
+inline constexpr std::uint32_t kAllExtensions = kUsualExtensions | kPolite | kStays;
 
-/// A flag in the header of a STEP's reply, in a session with `kPooled`.
+/// Whether a client with these extensions moves to another worker when this one drains.
+constexpr bool is_pooled(std::uint32_t extensions) { return (extensions & (kPolite | kStays)) == kPolite; }
+
+/// A flag in the header of a STEP's reply to a pooled client.
 inline constexpr std::uint32_t kDraining = 1;
 
 struct Hello {

@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "base/setting_error.hpp"
-#include "client/offer_fetcher.hpp"
+#include "client/background_thread.hpp"
 #include "tools/bare_connection.hpp"
 #include "tools/progress_line.hpp"
 #include "tools/rows.hpp"
@@ -225,17 +225,24 @@ std::vector<Traffic> cycle_without(const std::set<Traffic>& skip) {
   return cycle;
 }
 
+/// Nothing if the worker cannot tell it. Throws std::runtime_error if no worker answers.
+std::optional<protocol::Offer> await_offer(const Target& target) {
+  client::BackgroundThread background(target.client_options(""));
+  background.seek_offer();
+  const client::BackgroundThread::Report report = background.await(Clock::now() + target.timeout);
+  if (!report.offer && !report.disabled) throw std::runtime_error(report.detail);
+  return report.offer;
+}
+
 HammerReport hammer_as_one_engine(Target target, const HammerOptions& options) {
   using Verdict = HammerReport::Verdict;
   const std::vector<Traffic> cycle = cycle_without(options.skip);
-  const auto asked =
-      client::OfferFetcher(target.endpoint, target.key_file, target.timeout).wait_until(Clock::now() + target.timeout);
-  if (!asked.answered) throw std::runtime_error(asked.detail);
-  if (const std::uint32_t places = asked.offer ? asked.offer->max_engines : 1; options.engines > places) {
+  const std::optional<protocol::Offer> offer = await_offer(target);
+  if (const std::uint32_t places = offer ? offer->max_engines : 1; options.engines > places) {
     throw SettingError({"engines"},
                        fmt::format("the worker has places for {} of the engines; raise its max_engines", places));
   }
-  target.spec = session_spec(target.given, asked.offer);
+  target.spec = session_spec(target.given, offer);
   if (target.spec.max_model_len < target.spec.geometry.window) {
     throw SettingError({"max_model_len"},
                        "the canary needs a whole window; give a max_model_len of at least the window");

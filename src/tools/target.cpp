@@ -14,7 +14,8 @@ ClientOptions Target::client_options(std::string name) const {
           .deadline = timeout,
           .bulk_deadline = timeout,
           .connect_timeout = timeout,
-          .key_file = key_file};
+          .key_file = key_file,
+          .take_over = take_over};
 }
 
 Spec session_spec(const PartialSpec& given, const std::optional<protocol::Offer>& offer) {

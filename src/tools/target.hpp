@@ -13,6 +13,7 @@ struct Target {
   PartialSpec given;
   Spec spec;
   Mode mode = Mode::greedy;
+  bool take_over = false;
   /// For connecting, and for each reply.
   std::chrono::microseconds timeout = std::chrono::seconds{10};
 

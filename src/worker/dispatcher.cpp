@@ -55,6 +55,13 @@ void Dispatcher::handle(const Request& request, Time now) {
       return steps_.add(*engine, request, begun.reset_slots, now);
     case Next::begin_session:
       return answer(begin_session(*engine, begun, body, request, now));
+    case Next::end_session:
+      answer(begun.reply_bytes);
+      engine->machine.end_session();
+      drop_holder(*engine);
+      count_connected();
+      drafter_.reset(engine->machine.assigned_slots(), now);
+      return;
     case Next::render_stats:
       return answer(write_stats(begun.request, request.reply));
     case Next::render_spec:
@@ -115,15 +122,16 @@ Engine* Dispatcher::seat(const protocol::Message& hello, Time now) {
     return &engines_.of_session(header.session);
   }
   const auto asked = load<protocol::Hello>(body);
-  if (is_draining() && (asked.extensions & protocol::kPooled) != 0) return nullptr;
+  if (is_draining() && protocol::is_pooled(asked.extensions)) return nullptr;
 
   protocol::SlotSet freed;
   Engine* const engine = engines_.seat(header, asked, now, freed);
   drafter_.reset(freed, now);
   if (engine == nullptr) {
     figures_->engines_turned_away.add();
-    log_refusal_("turned away \"{}\", which asked for {} slots: other engines have them, or all {} places",
-                 client_name(asked.name), asked.max_slots, figures_->engines.size());
+    log_refusal_(
+        "turned away \"{}\", which asked for {} slots: other engines hold them, or max_engines ({}) is reached",
+        client_name(asked.name), asked.max_slots, figures_->engines.size());
     return nullptr;
   }
   const auto& session = engine->machine.session();
@@ -181,7 +189,7 @@ void Dispatcher::count_connected() {
     engine.figures->slots.set(session ? engine.machine.assigned_count() : 0);
     if (engine.holder == 0) continue;
     ++connected_engines_;
-    if (session && (session->extensions & protocol::kPooled) != 0) ++pooled;
+    if (session && protocol::is_pooled(session->extensions)) ++pooled;
   }
   figures_->pooled_engines.set(pooled);
 }
@@ -204,8 +212,8 @@ std::size_t Dispatcher::begin_session(Engine& engine, const StateMachine::Begun&
 std::size_t Dispatcher::write_stats(const protocol::Header& request, MutableBytes reply) {
   fetch_drafter_stats();
   const MutableBytes body = reply.subspan(sizeof request);
-  std::string json = render_stats(*figures_, name_, Clock::now() - started_, drafter_stats_);
-  if (json.size() > body.size()) json = render_stats(*figures_, name_, Clock::now() - started_, {});
+  std::string json = render_stats(*figures_, name_, Clock::now() - started_, drafter_stats_, request.session);
+  if (json.size() > body.size()) json = render_stats(*figures_, name_, Clock::now() - started_, {}, request.session);
   copy_bytes(std::as_bytes(std::span(json)), body);
   return seal_reply(request, FrameStatus::ok, json.size(), reply);
 }

@@ -31,7 +31,7 @@ Engine* Engines::seat(const protocol::Header& header, const protocol::Hello& hel
   const auto& session = known.machine.session();
   if (!is_shared()) {
     const bool taken = session && session->id != header.session && !has_left(known, now);
-    return taken && (hello.extensions & protocol::kPooled) != 0 ? nullptr : &known;
+    return taken && (hello.extensions & protocol::kPolite) != 0 ? nullptr : &known;
   }
   // The state machine refuses a stale HELLO, which must change nothing.
   if (session && (hello.max_slots <= known.machine.assigned_count() || header.seq <= session->last_seq)) return &known;

@@ -23,11 +23,12 @@ struct Engine {
 
 /// Who has a session, and which of the drafter's slots are theirs. It has no I/O, and is told the time.
 ///
-/// A worker for one engine gives its only place to whoever says HELLO, unless they came as a pool's client.
+/// A worker for one engine gives its only place to whoever says HELLO, unless the HELLO is polite.
 class Engines {
  public:
-  /// How long an engine without a connection keeps its place and its slots from newcomers.
-  static constexpr Duration kGrace = std::chrono::seconds{5};
+  /// How long an engine without a connection keeps its place and its slots from newcomers: the longest
+  /// that a client waits between two attempts to reconnect.
+  static constexpr Duration kGrace = std::chrono::seconds{2};
 
   Engines(const protocol::Offer& offer, std::string_view name, Figures& figures);
 

@@ -41,8 +41,6 @@ struct Counters {
   Counter malformed_frames, malformed_steps, capacity_steps, internal_errors;
   /// Drafted entries by the number of positions returned.
   std::array<Counter, 256> n_out;
-  /// 0 before any HELLO.
-  Counter session;
 };
 
 /// Of whoever has one of the worker's places for engines.

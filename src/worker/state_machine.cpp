@@ -60,7 +60,7 @@ FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begu
     begun.next = Next::render_projection;
     return FrameStatus::ok;
   }
-  if (op != Op::step && op != Op::reset && op != Op::stats) return FrameStatus::unsupported_op;
+  if (op != Op::step && op != Op::reset && op != Op::stats && op != Op::goodbye) return FrameStatus::unsupported_op;
   if (!session_ || session_->id != request_.session) return FrameStatus::no_session;
   if (request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
   session_->last_seq = request_.seq;
@@ -68,7 +68,7 @@ FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begu
 
   if (op == Op::step) return begin_step(body, begun);
   if (op == Op::reset) return reset(body, begun);
-  begun.next = Next::render_stats;
+  begun.next = op == Op::stats ? Next::render_stats : Next::end_session;
   return FrameStatus::ok;
 }
 
@@ -78,7 +78,6 @@ FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
   const bool same_session = session_ && session_->id == request_.session;
   if (same_session && request_.seq <= session_->last_seq) return FrameStatus::stale_seq;
   (same_session ? counters_->rehellos : counters_->new_sessions).add();
-  counters_->session.set(request_.session);
 
   const auto hello = load<protocol::Hello>(body);
   const bool keeps_slots = same_session && hello.window == geometry_.window;
@@ -114,8 +113,8 @@ FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
 FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   counters_->step_frames.add();
   const bool sampled = session_->mode == Mode::sampled;
-  const FrameStatus status = protocol::parse_step(
-      body, geometry_, {sampled, (session_->extensions & protocol::kReleases) != 0, session_->projected}, step_);
+  const FrameStatus status =
+      protocol::parse_step(body, geometry_, {sampled, session_->has(protocol::kReleases), session_->projected}, step_);
   if (status != FrameStatus::ok) return status;
   counters_->steps.add();
   counters_->rows.add(step_.head.row_count);
@@ -132,8 +131,9 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
                  .num_spec = static_cast<std::uint16_t>(geometry_.num_spec),
                  .flags = (margins ? protocol::kMargins : 0U) | (sampled ? protocol::kSampled : 0U)};
   protocol::clear(reply_.drafts.view(0, step_.size(), sampled));
-  batch_ = {
-      .step_id = step_.head.step_id, .want_margins = margins, .rows = step_.rows, .projected = session_->projected};
+  // Drafters mix the step id into their draws, so they are given none where a draw must not depend on it.
+  const std::uint64_t step_id = sampled && session_->has(protocol::kSeededDraws) ? 0 : step_.head.step_id;
+  batch_ = {.step_id = step_id, .want_margins = margins, .rows = step_.rows, .projected = session_->projected};
   std::uint32_t first_row = 0;
   for (std::size_t i = 0; i < step_.size(); ++i) {
     const protocol::StepEntry& entry = step_.entries[i];
@@ -192,7 +192,9 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   if (step_.sampled() && added.wanted > 0) {
     const protocol::SampleRecord& record = step_.records[index];
     added.sample = record.mask;
-    added.sampling_key = protocol::sampling_key(request_.session, entry.slot, entry.generation, record.seed);
+    added.sampling_key = session_->has(protocol::kSeededDraws)
+                             ? protocol::sampling_key(0, 0, 0, record.seed)
+                             : protocol::sampling_key(request_.session, entry.slot, entry.generation, record.seed);
   }
   step_index_[place] = static_cast<std::uint8_t>(index);
   batch_.entries = std::span(batch_entries_).first(place + 1);

@@ -19,6 +19,8 @@ class StateMachine {
     send,
     /// As `send`, after telling the drafter of the session.
     begin_session,
+    /// As `send`. The caller then ends the session.
+    end_session,
     /// The caller writes the STATS body and seals the reply.
     render_stats,
     /// The same for SPEC.
@@ -77,6 +79,8 @@ class StateMachine {
     bool projected = false;
     /// The drafter has restarted since the last HELLO.
     bool lost_windows = false;
+
+    [[nodiscard]] bool has(std::uint32_t extension) const { return (extensions & extension) != 0; }
   };
   [[nodiscard]] const std::optional<Session>& session() const { return session_; }
   [[nodiscard]] const protocol::Offer& offer() const { return offer_; }

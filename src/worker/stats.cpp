@@ -10,13 +10,12 @@ json drafter_figures(std::string_view drafter_json) {
   return parsed.is_object() ? parsed : json::object();
 }
 
-std::string render_stats(const Figures& figures, std::string_view name, Duration uptime,
-                         std::string_view drafter_json) {
+std::string render_stats(const Figures& figures, std::string_view name, Duration uptime, std::string_view drafter_json,
+                         std::optional<std::uint32_t> session) {
   json stats = drafter_figures(drafter_json);
   const Counters& counters = figures.counters;
   stats["worker"] = name;
-  // Whoever knows a session's id can speak in it, so engines that share a worker are not told each other's.
-  stats["session"] = counters.session.get() == 0 || figures.engines.size() > 1 ? json() : json(counters.session.get());
+  stats["session"] = session ? json(*session) : json();
   stats["pooled_engines"] = figures.pooled_engines.get();
   stats["engines"] = json::array();
   for (const EngineFigures& engine : figures.engines) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 
 #include "base/clock.hpp"
@@ -12,6 +13,9 @@ namespace dspark::worker {
 nlohmann::json drafter_figures(std::string_view drafter_json);
 
 /// The JSON object of STATS. The drafter's keys never replace the worker's.
-std::string render_stats(const Figures& figures, std::string_view name, Duration uptime, std::string_view drafter_json);
+///
+/// Whoever knows a session's id can draft from its rows, so `session` is given only in a reply to that session.
+std::string render_stats(const Figures& figures, std::string_view name, Duration uptime, std::string_view drafter_json,
+                         std::optional<std::uint32_t> session = {});
 
 }  // namespace dspark::worker

@@ -26,7 +26,7 @@ void StepQueue::add(Engine& engine, const Request& request, const protocol::Slot
                     .connection = request.connection,
                     .reply = request.reply,
                     .settings = {session.max_model_len, session.mode},
-                    .pooled = (session.extensions & protocol::kPooled) != 0,
+                    .pooled = protocol::is_pooled(session.extensions),
                     .received = received,
                     .work = {engine.machine.batch(), engine.machine.batch_entries()},
                     .threw = !parts_.drafter->reset(reset_slots, received)});
@@ -51,11 +51,12 @@ void StepQueue::serve_with_its_like(std::size_t first) {
   const SessionSettings& settings = leader.settings;
   const bool sampled = settings.mode == Mode::sampled;
   group_.assign(1, &leader);
-  if (steps_.size() > 1 && !leader.threw && (!sampled || reads_step_ids_)) {
+  if (steps_.size() > 1 && !leader.threw) {
     std::uint32_t rows = leader.work.row_count();
     for (Step& step : std::span(steps_).subspan(first + 1)) {
       if (step.engine == nullptr || step.cut_up || step.threw || step.settings != settings) continue;
       if (step.work.batch.projected != leader.work.batch.projected) continue;
+      if (sampled && !reads_step_ids_ && step.work.batch.step_id != leader.work.batch.step_id) continue;
       if (!batcher_.can_merge(rows + step.work.row_count())) continue;
       rows += step.work.row_count();
       group_.push_back(&step);

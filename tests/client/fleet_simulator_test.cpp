@@ -29,6 +29,10 @@ Spec spec_with(std::uint32_t max_slots, std::uint8_t weights) {
           .identity = {weights}};
 }
 
+ClientOptions engine_options() {
+  return {.spec = spec_with(kSlotsEach, 0), .bulk_deadline = 100ms, .ask_for_spec = PartialSpec{}};
+}
+
 struct Wire {
   ConnectionId id = 0;
   std::vector<std::byte> request;
@@ -126,24 +130,20 @@ class FleetLink final : public transport::Link {
   std::shared_ptr<Wire> wire_;
 };
 
-class FleetEngine final : private client::Background, private client::Network {
+class FleetEngine final : private SimulatedBackground {
  public:
   FleetEngine(Fleet& fleet, std::uint64_t seed, Census& census)
-      : fleet_(&fleet),
+      : SimulatedBackground(engine_options(), seed),
+        fleet_(&fleet),
         census_(&census),
         dice_(seed),
-        options_{.spec = spec_with(kSlotsEach, 0), .bulk_deadline = 100ms, .ask_for_spec = PartialSpec{}},
-        connector_(options_, *this, seed),
         slots_(options_.spec, 1),
         driver_(options_, slots_, *this) {
     for (std::uint32_t slot = 0; slot < kSlotsEach; ++slot) slots_.admit(slot);
   }
 
   void tick() {
-    if (fleet_->now >= next_attempt_) {
-      ready_ = connector_.attempt(fleet_->now).session;
-      next_attempt_ = ready_.link ? kNever : fleet_->now + connector_.pause();
-    }
+    connect_if_due();
     if (asks_.empty()) return begin_round();
     const Round* round = driver_.poll(fleet_->now);
     if (round == nullptr) return;
@@ -196,23 +196,14 @@ class FleetEngine final : private client::Background, private client::Network {
   }
   void reconnect(client::Session session, std::string_view why) override {
     ++(*census_)[why];
-    connector_.take_over(std::move(session), fleet_->now);
-    next_attempt_ = fleet_->now + connector_.pause();
+    SimulatedBackground::reconnect(std::move(session), why);
   }
-  void close(client::Session /*session*/) override {}
-  client::Session take_session() override { return std::exchange(ready_, {}); }
-  [[nodiscard]] bool is_disabled() const override { return false; }
-  void send(transport::Link& /*link*/, Time /*deadline*/) override {}
-  bool withdraw_send() override { return false; }
-  [[nodiscard]] bool is_sending() const override { return false; }
+  [[nodiscard]] Time now() const override { return fleet_->now; }
 
   Fleet* fleet_;
   Census* census_;
   Dice dice_;
-  ClientOptions options_;
-  client::Connector connector_;
-  client::Session ready_;
-  Time next_attempt_;
+  ClientOptions options_ = engine_options();
   std::array<std::vector<std::uint64_t>, kSlotsEach> texts_;
   std::vector<Ask> asks_;
   client::Slots slots_;

@@ -92,6 +92,7 @@ TEST_F(Recovery, ADeadlineEndsASendThatCannotGoOn) {
   }
   // Another client's step keeps the worker from reading.
   const std::unique_ptr<Client> starved = std::move(client);
+  options.take_over = true;
   start_client();
   await_connection();
   client->admit(0);
@@ -261,12 +262,12 @@ TEST(Backoff, DoublesFrom50MsTo2SWithJitterAndStartsAgainAfterASession) {
   } network;
   client::Connector connector({}, network, 1);
   for (int outage = 0; outage < 2; ++outage) {
-    connector.take_over({}, {});
-    EXPECT_EQ(connector.pause(), 0ms);
+    connector.replace({}, {});
+    EXPECT_EQ(connector.next_attempt_at(), Time{});
     std::set<Duration> pauses;
     for (const int longest_ms : {50, 100, 200, 400, 800, 1600, 2000, 2000, 2000}) {
       connector.attempt({});
-      const Duration pause = connector.pause();
+      const Duration pause = connector.next_attempt_at() - Time{};
       EXPECT_LE(pause, longest_ms * 1000us);
       EXPECT_GE(pause, longest_ms * 750us);
       EXPECT_TRUE(pauses.insert(pause).second);

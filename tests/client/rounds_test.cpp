@@ -67,8 +67,7 @@ TEST_F(Rounds, AWrongCallNamesTheFixAndChangesNothing) {
   EXPECT_THAT(refused([&] { client->append(2, 0, 1); }), HasSubstr("slot 2 is free"));
   EXPECT_THAT(refused([&] { client->resume(2, 5); }), HasSubstr("slot 2 is free"));
   EXPECT_THAT(refused([&] { client->append(0, 21, 1); }), HasSubstr("leave a gap"));
-  EXPECT_THAT(refused([&] { client->append(0, 20, 9); }), HasSubstr("give 1 to 8"));
-  EXPECT_THAT(refused([&] { client->append(0, 20, 0); }), HasSubstr("give 1 to 8"));
+  EXPECT_THAT(refused([&] { client->append(0, 20, 9); }), HasSubstr("give at most 8"));
   EXPECT_THAT(refused([&] { client->append(1, -1, 1); }), HasSubstr("max_model_len"));
   EXPECT_THAT(refused([&] { client->append(1, INT64_MAX, 1); }), HasSubstr("max_model_len"));
   EXPECT_THAT(refused([&] { client->resume(0, -1); }), HasSubstr("max_model_len"));

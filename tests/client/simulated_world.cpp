@@ -80,11 +80,11 @@ class SimulatedWorld::UnreliableDrafter final : public Drafter {
 };
 
 SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census)
-    : spec_(options.spec),
+    : SimulatedBackground(options, seed),
+      spec_(options.spec),
       mode_(options.mode),
       dice_(seed),
       census_(&census),
-      connector_(options, *this, seed),
       drafter_(std::make_unique<UnreliableDrafter>(*this)) {
   set_log_level("off");
   worker_ = std::make_unique<DirectWorker>(*drafter_);
@@ -132,19 +132,12 @@ void SimulatedWorld::advance(Duration span) {
   while (!in_transit_.empty() && in_transit_.begin()->first <= now_) {
     deliver(in_transit_.extract(in_transit_.begin()).mapped());
   }
-  if (now_ < next_attempt_) return;
-  last_attempt_ = now_;
-  ready_at_ = worker_busy_until_;
-  client::Connector::Attempt attempt = connector_.attempt(now_);
-  ready_ = std::move(attempt.session);
-  disabled_ = attempt.fatal;
-  next_attempt_ = ready_.link || disabled_ ? kNever : now_ + connector_.pause();
+  connect_if_due(worker_busy_until_);
 }
 
-void SimulatedWorld::reconnect(client::Session session, std::string_view /*why*/) {
+void SimulatedWorld::reconnect(client::Session session, std::string_view why) {
   if (session.id == 0) ++(*census_)["stale generation"];
-  connector_.take_over(std::move(session), now_);
-  next_attempt_ = last_attempt_ + connector_.pause();
+  SimulatedBackground::reconnect(std::move(session), why);
 }
 
 void SimulatedWorld::send(transport::Link& link, Time /*deadline*/) {
@@ -163,7 +156,7 @@ void SimulatedWorld::carry(Request request) {
   if (mishap("request is lost", 300)) return;
   if (request.connection->worker_life != worker_life_ || mishap("request is cut", 300)) {
     request.connection->cut_at = now_;
-  } else if (load<protocol::Header>(request.message).op == protocol::Op::hello) {
+  } else if (load<protocol::Header>(request.message).op != protocol::Op::step) {
     // The connector waits on the real clock, so its answer comes now or never.
     request.connection->reply = answer(request.message);
     if (!mishap("reply to HELLO is lost", 20)) request.connection->reply_at = now_;

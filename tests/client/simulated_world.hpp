@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "client/background.hpp"
+#include "client/simulated_background.hpp"
 #include "support/direct_worker.hpp"
 
 namespace dspark::test {
@@ -39,11 +39,11 @@ struct Conditions {
   bool cannot_draft = false;
 };
 
-class SimulatedWorld final : public client::Background, private client::Network {
+class SimulatedWorld final : public SimulatedBackground {
  public:
   SimulatedWorld(const ClientOptions& options, std::uint64_t seed, Census& census);
 
-  [[nodiscard]] Time now() const { return now_; }
+  [[nodiscard]] Time now() const override { return now_; }
   void advance(Duration span);
   /// From here on nothing new goes wrong.
   void calm_down() { calm_ = true; }
@@ -56,9 +56,6 @@ class SimulatedWorld final : public client::Background, private client::Network 
   [[nodiscard]] bool flipped_a_bit() const { return flipped_a_bit_; }
 
   void reconnect(client::Session session, std::string_view why) override;
-  void close(client::Session /*session*/) override {}
-  client::Session take_session() override { return now_ >= ready_at_ ? std::exchange(ready_, {}) : client::Session{}; }
-  [[nodiscard]] bool is_disabled() const override { return disabled_; }
   void send(transport::Link& link, Time deadline) override;
   bool withdraw_send() override { return std::exchange(to_send_, nullptr) != nullptr; }
   [[nodiscard]] bool is_sending() const override { return to_send_ != nullptr; }
@@ -97,12 +94,6 @@ class SimulatedWorld final : public client::Background, private client::Network 
   bool calm_ = false;
   Conditions conditions_;
 
-  client::Connector connector_;
-  Time last_attempt_;
-  Time next_attempt_;
-  Time ready_at_;
-  client::Session ready_;
-  bool disabled_ = false;
   transport::Link* to_send_ = nullptr;
   Time send_at_;
 

@@ -47,7 +47,8 @@ ClientOptions options_for(std::uint64_t seed) {
   return {.spec = {.geometry = geometry, .max_model_len = 1500},
           .mode = seed % 6 == 0 ? Mode::sampled : Mode::greedy,
           .want_margins = seed % 6 == 1,
-          .bulk_deadline = is_slow(seed) ? 50ms : 500ms};
+          .bulk_deadline = is_slow(seed) ? 50ms : 500ms,
+          .take_over = true};
 }
 
 class SimulatedEngine {

@@ -104,7 +104,7 @@ def test_probe_with_hello_drafts_and_prints_stats(worker):
     text = run(*arguments("probe", worker.endpoint(), "--count", 1, "--hello")).stdout
     assert f"drafted {report['draft']['ids']}" in text
     assert f'"steps": {report["stats"]["steps"] + 1}' in text
-    assert "takes the session" in run("probe", "--help").stdout
+    assert "needs a session" in run("probe", "--help").stdout
 
 
 def test_bench_splits_each_round_into_the_workers_time_and_the_rest():

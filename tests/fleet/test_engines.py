@@ -58,7 +58,7 @@ def test_each_has_its_own_slots_and_waiting_steps_share_a_batch():
         assert wire.frame_status(sessions[0].link.call(sessions[0].step_message([prompt(1, slot=2)]))) != wire.OK
         assert sessions[1].step([wire.Entry(0, 1, 0, 0, 5)])[0].ids == expected[1]
         stats, metrics = sessions[3].stats(), scrape(worker.ready["metrics_port"])
-    assert stats["merged_steps"] >= 2 and stats["session"] is None
+    assert stats["merged_steps"] >= 2 and stats["session"] == sessions[3].id
     assert [engine["slots"] for engine in stats["engines"]] == [2] * 4
     assert metrics['dsparkd_engine_steps_total{place="1",engine="conformance"}'] == 2
 

@@ -15,14 +15,15 @@ def test_it_has_stats_from_the_start_and_is_replaced_whole(tmp_path):
     with (
         Worker("--status-file", path, "--name", 'a "b" é', env={**os.environ, "TZ": "XYZ-9"}) as worker,
         path.open() as first_file,
-        worker.session(session_id=41) as engine,
+        worker.session(session_id=987654321) as engine,
     ):
         engine.step([wire.Entry(0, 1, 0, 2, 2)])
         stats = engine.stats()
         later = eventually(lambda: (status := json.loads(path.read_text()))["steps"] == 1 and status)
         first = json.load(first_file)
 
-    assert (first["steps"], first["session"], later["session"]) == (0, None, 41)
+    assert (first["steps"], stats["session"], later["session"]) == (0, engine.id, None)
+    assert str(engine.id) not in json.dumps(later) + worker.log
     assert later.keys() == stats.keys() | {"listeners", "pid", "time"}
     assert later["worker"] == 'a "b" é'
     assert later["listeners"] == [f"127.0.0.1:{worker.port}"]

@@ -3,15 +3,18 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import wire
 from support.children import child_pid, has_ended
 from support.fleet import Engine
 from support.monitor import get
 from support.python_drafters import geometry_of
+from support.sampled import SampledSession
 from support.worker import PATIENCE_S, SMALL, Worker, eventually
 
 import dsparkd
@@ -176,14 +179,8 @@ def pile_up(drafter, asks, **options):
         for client in clients:
             client.wait_ready(PATIENCE_S)
             client.admit(0)
-        drafter.go.set()
-        for number, (client, (_, rows)) in enumerate(zip(clients, asks, strict=True)):
-            for _ in range(number):  # Which gives each another step id.
-                client.append(0, 0, np.zeros((1, SMALL.row_bytes), np.uint8))
-                client.draft([dsparkd.Ask(0)])
+        for client, (_, rows) in zip(clients, asks, strict=True):
             client.append(0, 0, np.zeros((rows, SMALL.row_bytes), np.uint8))
-        for state in (drafter.go, drafter.entered, drafter.batches):
-            state.clear()
         for client, (token, _) in zip(clients, asks, strict=True):
             client.submit([dsparkd.Ask(0, token)])
             assert drafter.entered.wait(PATIENCE_S)
@@ -211,12 +208,26 @@ def test_a_long_prompt_is_stored_in_pieces_and_waits_for_short_steps():
     assert short[0] == 3 and len(pieces) > 1 and sum(rows for _, rows, _ in pieces) == 400
 
 
-@pytest.mark.parametrize(("reads_step_ids", "sizes"), [(True, [1, 2]), (False, [1, 1, 1])])
-def test_sampled_steps_are_merged_only_if_each_keeps_its_step_id(reads_step_ids, sizes):
-    drafter = Recording(reads_step_ids)
+def test_seeded_steps_are_merged_whatever_the_drafter_reads():
+    drafter = Recording(reads_step_ids=False)
     pile_up(drafter, [(1, 1), (2, 1), (3, 1)], sampled=True)
+    assert [len(batch) for batch in drafter.batches] == [1, 2]
+
+
+@pytest.mark.parametrize(("reads_step_ids", "sizes"), [(True, [1, 2]), (False, [1, 1, 1])])
+def test_sampled_steps_of_plain_sessions_are_merged_only_if_each_keeps_its_step_id(reads_step_ids, sizes):
+    drafter, shape = Recording(reads_step_ids), replace(SMALL, window=512, max_slots=1, identity="00" * 32)
+    with dsparkd.Worker(drafter, max_engines=4) as worker, ThreadPoolExecutor(3) as threads, ExitStack() as stack:
+        sessions = [stack.enter_context(SampledSession.on(wire.connect(worker.endpoint), shape, n)) for n in (1, 2, 3)]
+        replies = []
+        for session in sessions:
+            replies.append(threads.submit(session.send, [wire.Entry(0, 1, 0, 1, 1)], [(0, 0)], session.id))
+            assert drafter.entered.wait(PATIENCE_S)
+        eventually(lambda: unread_requests(worker.port) == 2)
+        drafter.go.set()
+        assert [wire.frame_status(reply.result()) for reply in replies] == [wire.OK] * 3
     assert [len(batch) for batch in drafter.batches] == sizes
-    assert len({step_id for batch in drafter.batches for _, _, step_id in batch}) == 3
+    assert {step_id for batch in drafter.batches for _, _, step_id in batch} == {1, 2, 3}
 
 
 def test_the_vllm_options_reach_a_pool_with_a_key_and_follow_its_weights(tmp_path):

@@ -73,6 +73,35 @@ def test_a_request_from_prefill_to_release(client):
     assert client.worker_stats()["accepted_drafts"] == 1
 
 
+@pytest.mark.parametrize("count", [0, 1, 8, 16])
+def test_append_takes_what_append_batch_takes(client, count):
+    client.admit(1)
+    for slot in (0, 1):
+        client.append(slot, 0, ROWS[:4])
+    client.draft([Ask(0, 3), Ask(1, 3)])
+    client.append(0, 4, ROWS[4 : 4 + count])
+    client.append_batch(ROWS[4:], [1], 4, count)
+    expected = expected_ids(max(0, count - 4), 4 + count)
+    assert [drafts.ids.tolist() for drafts in client.draft([Ask(0, 3), Ask(1, 3)])] == [expected] * 2
+
+
+def test_a_seeded_draw_depends_on_the_seed_and_the_position_alone():
+    def draw(client, slot, seed, end=20):
+        client.release(slot)
+        client.admit(slot)
+        client.append(slot, 0, ROWS[:end])
+        return tuple(client.draft([Ask(slot, 50, sample=True, seed=seed)])[0].ids)
+
+    seeded, unseeded = [], []
+    for _ in range(2):
+        with connected(drafters.Moody(GEOMETRY), sampled=True) as (_, client):
+            client.admit(1)
+            seeded += [draw(client, slot, 7) for slot in (0, 1, 0)]
+            unseeded += [draw(client, slot, None) for slot in (0, 1, 0)]
+            assert draw(client, 0, 8) != seeded[0] and draw(client, 1, 7, end=19)[1:] == seeded[0][:-1]
+    assert len(set(seeded)) == 1 and len(set(unseeded)) > 4
+
+
 def test_rows_may_be_tensors(client):
     import torch
 
@@ -99,7 +128,6 @@ def test_sampled_drafts_come_with_their_distributions():
         (lambda client: client.append(0, 0, ROWS.astype(np.float16)), "give bfloat16"),
         (lambda client: client.append(0, 0, ROWS[:, :1]), "32 bytes to a row"),
         (lambda client: client.append(0, 0, ROWS[0].ravel()), "32 bytes to a row"),
-        (lambda client: client.append(0, 0, ROWS[:0]), "cannot append 0 rows"),
         (lambda client: client.append(0, -1, ROWS), "first_pos is -1"),
         (lambda client: client.append(0, 0, ROWS.tobytes()), "give a NumPy array"),
         (lambda client: client.draft([Ask(0, 3, wanted=256)]), "wanted is 256"),

@@ -54,7 +54,7 @@ def test_a_plain_session_has_32_slots_and_the_deployed_reply(worker):
 def test_a_hello_is_told_what_was_granted_and_whether_the_windows_are_kept(worker):
     with wire.Session(worker.connect(), WIDE, 2) as session:
         for kept in (0, 1):
-            assert hello(session, 0xFFF7)[160:] == struct.pack("<II", MANY_SLOTS | RELEASES | KEPT_WINDOWS, kept)
+            assert hello(session, 0xFF00_0007)[160:] == struct.pack("<II", MANY_SLOTS | RELEASES | KEPT_WINDOWS, kept)
         assert session.step([Entry(255, 1, 0, 1, 1)])[0].status == wire.OK
 
 

@@ -41,7 +41,7 @@ std::vector<Ask> asks_in(const Table& table) {
                narrowed<std::uint8_t>(table(kWanted, i), "wanted"),
                narrowed<std::uint8_t>(table(kVerified, i), "verified"),
                table(kSample, i) != 0,
-               table(kSeeds, i)};
+               table.shape(0) > kSeeds ? std::optional(table(kSeeds, i)) : std::nullopt};
   }
   return asks;
 }

@@ -1,9 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <sys/syscall.h>
 
-#include <cstring>
-
-#include "client/offer_fetcher.hpp"
+#include "client/background_thread.hpp"
 #include "python/binding/python_client.hpp"
 
 namespace dspark::python {
@@ -37,18 +35,21 @@ ClientOptions client_options(const nb::kwargs& given) {
               asks ? std::optional(protocol::partial_spec_from_json(json_of(given["fields_json"]))) : std::nullopt,
           .key_file = text_of(given["key_file"], "key_file"),
           .pool = static_cast<bool>(nb::bool_(given["pool"])),
-          .is_interrupted = ctrl_c_is_pending};
+          .is_interrupted = ctrl_c_is_pending,
+          .take_over = static_cast<bool>(nb::bool_(given["take_over"]))};
 }
 
 std::vector<Ask> asks_of(const nb::iterable& given) {
   std::vector<Ask> asks;
   for (const nb::handle ask : given) {
     const nb::object anchor = ask.attr("anchor_token");
+    const nb::object seed = ask.attr("seed");
     asks.push_back({whole<std::uint32_t>(ask.attr("slot"), "slot"),
                     anchor.is_none() ? std::nullopt : std::optional(whole<std::int32_t>(anchor, "anchor_token")),
                     whole<std::uint8_t>(ask.attr("wanted"), "wanted"),
                     whole<std::uint8_t>(ask.attr("verified"), "verified"),
-                    static_cast<bool>(nb::bool_(ask.attr("sample"))), whole<std::int64_t>(ask.attr("seed"), "seed")});
+                    static_cast<bool>(nb::bool_(ask.attr("sample"))),
+                    seed.is_none() ? std::nullopt : std::optional(whole<std::int64_t>(seed, "seed"))});
   }
   return asks;
 }
@@ -86,7 +87,7 @@ void append(PythonClient& self, nb::handle slot, nb::handle first_pos, const Arr
   const Turn client(self);
   const auto room = client->append(slot_of(slot), whole<std::int64_t>(first_pos, "first_pos"),
                                    static_cast<std::uint32_t>(rows.shape(0)));
-  std::memcpy(room.data(), rows.data(), std::min(room.size(), rows.size()));
+  copy_bytes(std::as_bytes(span_of(rows)).first(std::min(room.size(), rows.size())), room);
 }
 
 nb::tuple resume(PythonClient& self, nb::handle slot, nb::handle anchor_pos) {
@@ -142,12 +143,12 @@ nb::list outcome_counts(const PythonClient& self) {
   return counts;
 }
 
-/// Gives whether the worker has answered, its spec as JSON or None, and why there is none.
-nb::tuple wait_for_offer(client::OfferFetcher& fetcher, nb::handle timeout_ms) {
+/// Gives whether no worker can tell, the spec as JSON or None, and why there is none.
+nb::tuple wait_for_offer(client::BackgroundThread& fetcher, nb::handle timeout_ms) {
   const Time deadline = Clock::now() + from_ms<microseconds>(timeout_ms, "the timeout");
-  const auto [answered, offer, detail] = without_gil([&] { return fetcher.wait_until(deadline); });
+  const auto [offer, disabled, detail] = without_gil([&] { return fetcher.await(deadline); });
   return nb::make_tuple(
-      answered, offer ? std::optional(protocol::spec_to_json(offer->spec_for_one_engine()).dump()) : std::nullopt,
+      disabled, offer ? std::optional(protocol::spec_to_json(offer->spec_for_one_engine()).dump()) : std::nullopt,
       detail);
 }
 
@@ -166,11 +167,12 @@ void PythonClient::close() {
 }
 
 void bind_client(nb::module_& module) {
-  nb::class_<client::OfferFetcher>(module, "OfferFetcher")
+  nb::class_<client::BackgroundThread>(module, "OfferFetcher")
       .def("__init__",
-           [](client::OfferFetcher* self, nb::handle endpoint, nb::handle key_file) {
-             new (self) client::OfferFetcher(text_of(endpoint, "endpoint"), text_of(key_file, "key_file"),
-                                             ClientOptions{}.connect_timeout);
+           [](client::BackgroundThread* self, nb::handle endpoint, nb::handle key_file) {
+             new (self) client::BackgroundThread(
+                 {.endpoint = text_of(endpoint, "endpoint"), .key_file = text_of(key_file, "key_file")});
+             self->seek_offer();
            })
       .def("wait", wait_for_offer);
   nb::class_<PythonClient> type(module, "Client");

@@ -50,7 +50,7 @@ class Ask(NamedTuple):
     wanted: int = 0
     verified: int = 0
     sample: bool = False
-    seed: int = 0
+    seed: int | None = None
 
 
 class Drafts(NamedTuple):
@@ -125,6 +125,7 @@ class Client:
         spin_ms: float = 1,
         key_file: str | os.PathLike[str] | None = None,
         pool: bool = False,
+        take_over: bool = False,
         **fields: Any,
     ) -> None:
         if spec is not None and not isinstance(spec, Spec):
@@ -143,6 +144,7 @@ class Client:
             endpoint=",".join(listed(endpoint)),
             key_file=path_or_empty(key_file),
             pool=pool,
+            take_over=take_over,
             spec_json=None if spec is None else json.dumps(self.spec.to_json()),
             fields_json=fields_json(fields),
             sampled=sampled,
@@ -275,11 +277,12 @@ class Client:
         wanted: ArrayLike = 0,
         verified: ArrayLike = 0,
         sample: ArrayLike = False,
-        seeds: ArrayLike = 0,
+        seeds: ArrayLike | None = None,
     ) -> BatchDrafts:
         """`draft`, with the fields of the asks as arrays or one value for all. An anchor token of -1 only stores."""
+        seeded = {} if seeds is None else {"seeds": seeds}
         table = _table(
-            slots=slots, anchor_tokens=anchor_tokens, wanted=wanted, verified=verified, sample=sample, seeds=seeds
+            slots=slots, anchor_tokens=anchor_tokens, wanted=wanted, verified=verified, sample=sample, **seeded
         )
         count, num_spec = table.shape[1], self.spec.geometry.num_spec
         distributions = (count, num_spec if self.sampled else 0, SUPPORT_SIZE)
@@ -335,10 +338,10 @@ def fetch_spec(
     """
     fetcher = _core.OfferFetcher(",".join(listed(endpoint)), path_or_empty(key_file))
     for slice_ms in _wait_slices_ms(timeout_s):
-        answered, spec_json, detail = fetcher.wait(slice_ms)
+        cannot_tell, spec_json, detail = fetcher.wait(slice_ms)
         if spec_json is not None:
             return Spec.from_json(json.loads(spec_json))
-        if answered:
+        if cannot_tell:
             break
     raise ConnectionError(detail)
 
