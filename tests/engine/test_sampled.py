@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from support.scripted_drafter import replaying
 from support.toy_targets import VOCABULARY, toy_geometry, toy_target
 from support.worker import PATIENCE_S
 
 import dsparkd
-from dsparkd.engine import loop
+from dsparkd.engine import policy
 
 PROMPT = [1, 2, 3]
 TEMPERATURE = 0.8
@@ -74,16 +75,30 @@ def test_sampled_text_keeps_the_targets_distribution(sampled_session, count, lea
 
 
 def test_the_statistic_catches_a_rejection_that_draws_from_p_again(target, monkeypatch):
-    right = loop.choose_sampled
+    right = policy.choose_sampled
 
-    def wrong(logits, draft, generator):
-        token = right(logits, draft, generator)
-        return token if draft is None or token == draft.token else right(logits, None, generator)
+    def wrong(logits, draft, draws):
+        token = right(logits, draft, draws)
+        return token if draft is None or token == draft.token else right(logits, None, draws)
 
-    monkeypatch.setattr(loop, "choose_sampled", wrong)
+    monkeypatch.setattr(policy, "choose_sampled", wrong)
     assert deviation_in_sigmas(target, sample_texts(target, True, 15)) > MAX_SIGMAS
 
 
-def test_a_seed_repeats_the_text(target):
-    texts = [dsparkd.generate(target, PROMPT, None, max_new_tokens=9, temperature=1, seed=seed) for seed in (1, 1, 2)]
-    assert texts[0].sequences.tolist() == texts[1].sequences.tolist() != texts[2].sequences.tolist()
+def sampled_text(target, client, seed):
+    return dsparkd.generate(target, PROMPT, client, max_new_tokens=30, temperature=1, seed=seed).sequences[0].tolist()
+
+
+def test_a_seed_gives_one_text_with_or_without_greedy_drafts(target):
+    text = sampled_text(target, None, seed=-1)
+    drafter = replaying(text, toy_geometry())
+    with dsparkd.Worker(drafter) as worker, dsparkd.Client(worker.endpoint, drafter.spec) as client:
+        client.wait_ready(PATIENCE_S)
+        assert sampled_text(target, client, seed=-1) == text != sampled_text(target, client, seed=2)
+
+
+def test_a_tokens_draw_does_not_depend_on_the_draws_before_it(target):
+    text = sampled_text(target, None, seed=1)
+    assert dsparkd.generate(target, text[:13], None, max_new_tokens=20, temperature=1, seed=1).sequences.tolist() == [
+        text
+    ]

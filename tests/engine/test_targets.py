@@ -92,12 +92,3 @@ def test_a_vocabulary_that_is_padded_otherwise(vocab_size):
 def test_a_sampled_draft_is_judged_among_the_tokens_that_the_target_has():
     draft = Draft(1, torch.tensor([1, 2, 9]), torch.tensor([0.125, 0.375, 0.5])).within(9)
     assert (draft.support.tolist(), draft.q.tolist()) == ([1, 2], [0.25, 0.75])
-
-
-def test_settings_that_are_left_out_are_named():
-    target = toy_target()
-    target.generation_config.update(repetition_penalty=3.0, do_sample=True, top_p=0.5)
-    with pytest.warns(UserWarning, match="leaves out repetition_penalty of"):
-        dsparkd.generate(target, PROMPT, None, max_new_tokens=1)
-    with pytest.warns(UserWarning, match="repetition_penalty, top_p"):
-        dsparkd.generate(target, PROMPT, None, max_new_tokens=1, temperature=1)

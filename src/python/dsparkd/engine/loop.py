@@ -5,62 +5,18 @@ from __future__ import annotations
 import math
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from dsparkd import Client
+from dsparkd.engine.policy import LogitsProcessor, Policy, make_processors
 from dsparkd.engine.remote import NO_PROPOSAL, RemoteDrafter
 from dsparkd.engine.report import Generation, Round
 from dsparkd.engine.target import Target, unwrapped
-from dsparkd.engine.verify import Draft, choose_sampled
-
-LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
-
-# Settings of a generation config that change transformers' text, each with the value at which it does nothing.
-TEXT_SETTINGS: dict[str, object] = {
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "num_beams": 1,
-    "guidance_scale": 1,
-    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "stop_strings"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
-}
-SAMPLING_SETTINGS: dict[str, object] = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1}
-
-
-@dataclass(frozen=True)
-class Policy:
-    """How the target's logits become tokens."""
-
-    temperature: float
-    logits_processor: LogitsProcessor | None
-    generator: torch.Generator
-    eos_tokens: Collection[int]
-
-    def verify(self, text: list[int], logits: Tensor, drafts: Sequence[Draft]) -> int:
-        """Appends the drafts that stand and then the target's own token to `text`. Returns how many stood."""
-        for index, draft in enumerate([*drafts, None]):
-            text.append(self._choose(text, logits[index], draft))
-            if draft is None or text[-1] != draft.token:
-                break
-            if text[-1] in self.eos_tokens:
-                return index + 1
-        return index
-
-    def _choose(self, text: list[int], logits: Tensor, draft: Draft | None) -> int:
-        if self.temperature:
-            logits = logits / self.temperature
-        if self.logits_processor:
-            logits = self.logits_processor(torch.tensor([text], device=logits.device), logits[None])[0]
-        return choose_sampled(logits, draft, self.generator) if self.temperature else int(logits.argmax())
 
 
 def generate(
@@ -83,19 +39,19 @@ def generate(
     The text is the target's own: the same tokens at temperature 0, and the same distribution above it. Rounds without
     drafts decode one token, so a worker that goes away costs only speed, and `client=None` is the baseline.
 
-    Of the model's generation config only `eos_token_id` is used, as the default. Top-k, penalties and the like go in
-    `logits_processor`, which runs after the temperature; without one, a warning names those that are left out. The
+    The model's generation config applies as in transformers, except that `temperature` alone decides on sampling.
+    `logits_processor` runs after the config's penalties and the temperature, and before its top-k and the like. The
     client's deadlines are refitted every round, up to `max_deadline_ms`. `on_round` sees the prefill and each round.
     With `projected_rows`, it calls the client's `prefer_projected_rows`, if the client is connected.
     """
     model = unwrapped(model)
-    if logits_processor is None:
-        _warn_of_unused_settings(model, TEXT_SETTINGS | (SAMPLING_SETTINGS if temperature else {}))
     text = _prompt_tokens(input_ids, model.config.get_text_config().vocab_size)
     if max_new_tokens < 1 or max_deadline_ms < 1 or not 0 <= temperature < math.inf:
         raise ValueError("max_new_tokens and max_deadline_ms must be at least 1, and temperature finite and 0 or more")
-    generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
-    policy = Policy(temperature, logits_processor, generator, _eos_tokens(model, eos_token_id))
+    eos_tokens = _eos_tokens(model, eos_token_id)
+    processors = make_processors(model, text, max_new_tokens, temperature, eos_tokens, logits_processor)
+    seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
+    policy = Policy(processors, eos_tokens, seed if temperature else None)
     target = Target(model, client.spec.geometry.num_spec if client else 0)
     end = len(text) + max_new_tokens
     rounds: list[Round] = []
@@ -104,8 +60,7 @@ def generate(
         stack.enter_context(torch.inference_mode())
         remote = None
         if client:
-            draft_seed = int(torch.randint(1 << 62, (), generator=generator)) if temperature else None
-            remote = stack.enter_context(RemoteDrafter(model, client, slot, draft_seed, max_deadline_ms))
+            remote = stack.enter_context(RemoteDrafter(model, client, slot, policy.seed, max_deadline_ms))
             # A projection that came later would drop the prompt's rows.
             if projected_rows and client.status().connected:
                 client.prefer_projected_rows()
@@ -129,16 +84,6 @@ def generate(
             if on_round:
                 on_round(rounds[-1])
     return Generation(torch.tensor([text], device=model.device), rounds[0], tuple(rounds[1:]))
-
-
-def _warn_of_unused_settings(model: PreTrainedModel, settings: dict[str, object]) -> None:
-    config = model.generation_config
-    if unused := [name for name, neutral in settings.items() if getattr(config, name, None) not in (None, [], neutral)]:
-        warnings.warn(
-            f"dsparkd.generate leaves out {', '.join(unused)} of the model's generation config; "
-            "give a logits_processor to apply them",
-            stacklevel=3,
-        )
 
 
 def _prompt_tokens(input_ids: Tensor | Sequence[int], vocab_size: int) -> list[int]:

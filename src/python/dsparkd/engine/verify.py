@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,19 +27,26 @@ class Draft(NamedTuple):
         return Draft(self.token, self.support[known], self.q[known] / self.q[known].sum())
 
 
-def choose_sampled(logits: Tensor, draft: Draft | None, generator: torch.Generator) -> int:
+def draws_at(seed: int, position: int) -> np.random.Generator:
+    """The random numbers for one token. They do not depend on how many were used for the tokens before it."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(position,)))
+
+
+def choose_sampled(logits: Tensor, draft: Draft | None, draws: np.random.Generator) -> int:
     """A token distributed as softmax(logits) that equals the draft as often as any such token can.
 
     This is the rejection rule of Leviathan et al. (arXiv 2211.17192): keep the draft with probability p / q, or else
     draw from what p has in excess of q. The draft itself has no excess then, so equality tells acceptance.
+
+    A certain draft stands just as often if the token is drawn without regard to it, and so it cannot change the text.
     """
     p = logits.softmax(dim=0).to("cpu", torch.float64)
-    if draft is not None:
+    if draft is not None and len(draft.support) > 1:
         q = torch.zeros_like(p).index_add_(0, draft.support, draft.q.double())
-        if torch.rand((), dtype=torch.float64, generator=generator) * q[draft.token] < p[draft.token]:
+        if draws.random() * q[draft.token] < p[draft.token]:
             return draft.token
         excess = (p - q).clamp_(min=0)
         if not excess.any():  # p and q differ by rounding alone.
             return draft.token
         p = excess
-    return int(torch.multinomial(p, 1, generator=generator))
+    return int(draws.choice(len(p), p=(p / p.sum()).numpy()))
