@@ -18,6 +18,7 @@ import dsparkd
 from dsparkd.torch_drafter.checkpoint import save
 from dsparkd.torch_drafter.config import Config
 from dsparkd.torch_drafter.model import Model
+from dsparkd.torch_drafter.runner import CudaRunner
 
 DEVICE = os.environ.get("DSPARK_DEVICE", "cuda")
 PATIENCE_MS = 600_000
@@ -65,6 +66,16 @@ def test_a_fixture_in_bfloat16():
     fixture = model_cases.Fixture("vanilla")
     with session_with(fixture, 40, "bfloat16") as session:
         model_cases.check_batched(session, fixture, model_cases.BFLOAT16)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="only CUDA registers memory")
+def test_uploads_work_after_a_registration_has_failed(caplog):
+    runner, arena = CudaRunner(torch.device(DEVICE)), np.ones(1 << 20, np.uint8)
+    runner.register(arena)
+    runner.register(arena)  # CUDA refuses memory that it already has.
+    with runner.running():
+        assert torch.from_numpy(arena).to(DEVICE, non_blocking=True).sum() == len(arena)
+    assert "could not register" in caplog.text
 
 
 def draft(client, rows, first_pos):

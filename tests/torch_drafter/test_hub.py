@@ -75,15 +75,15 @@ def test_a_sharded_drafter_and_its_named_target_load_and_then_load_offline(kind,
     assert len({path for path in hub.requests if path.startswith("/owner/target/") and "-of-" in path}) == 1
 
 
-def test_a_download_shows_progress_and_is_off_the_load_clock(hub, tmp_path):
-    abandoned = tmp_path / "cache/models--owner--drafter/blobs/0.incomplete"
-    abandoned.parent.mkdir(parents=True)
-    abandoned.touch()
-    os.utime(abandoned, (0, 0))
+def test_a_download_shows_its_own_progress_and_is_off_the_load_clock(hub, tmp_path):
+    paused = tmp_path / "cache/models--owner--drafter/blobs/another-programs.incomplete"
+    paused.parent.mkdir(parents=True)
+    paused.write_bytes(bytes(2 << 20))
+    os.utime(paused, (0, 0))
     hub.repositories["drafter"], hub.slow_s = Fixture("rnn").folder, PATIENCE_S // 2 + 2
     with serve("torch", hub.env, f"--load-timeout-s={PATIENCE_S // 2}") as worker:
-        worker.wait_for_log(r"downloading owner/drafter/model.safetensors: \d+ MiB", count=2)
-    assert not abandoned.exists()
+        worker.wait_for_log(r"downloading owner/drafter/model.safetensors: 0 MiB", count=2)
+    assert paused.exists() and "HTTP Request" not in worker.log
 
 
 def test_inspect_fetches_only_the_config(hub):

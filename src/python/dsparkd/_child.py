@@ -54,8 +54,9 @@ def _send_output_to_log(level: Any) -> None:
     logging.getLogger().setLevel(LOG_LEVELS.get(level, logging.CRITICAL))
     # A handler on the root logger would turn a drafter's own `logging.basicConfig` into nothing.
     logging.lastResort = logging.StreamHandler()
-    # The hub's library has it log every request.
-    logging.getLogger("httpx").setLevel(logging.WARNING)
+    # The hub's library logs every request through one of these, depending on its release.
+    for name in ("httpx", "httpx2"):
+        logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def _load(arguments: argparse.Namespace, load: dict[str, Any]) -> Drafter:

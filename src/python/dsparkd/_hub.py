@@ -20,8 +20,6 @@ from dsparkd.spec import ConfigError
 ANSWER_FD = 3
 HEARTBEAT_S = 0.25
 PROGRESS_LINE_S = 5
-# A partial file that has not grown for this long belongs to a download that was killed.
-ABANDONED_S = 600
 
 # Called while a download runs. A child drafter uses it to keep the time off its load clock.
 heartbeats: list[Callable[[], None]] = []
@@ -39,7 +37,6 @@ def download(repository: str, commit: str, name: str, required: bool) -> str | N
         ) from error
 
     blobs = Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"), "blobs")
-    _remove_abandoned(blobs)
     try:
         with _showing_progress(f"{repository}/{name}", blobs):
             return str(hf_hub_download(repository, name, revision=commit or None))
@@ -57,24 +54,19 @@ def _partial_files(blobs: Path) -> Iterator[tuple[Path, os.stat_result]]:
             yield path, path.stat()
 
 
-def _remove_abandoned(blobs: Path) -> None:
-    for path, status in _partial_files(blobs):
-        if time.time() - status.st_mtime > ABANDONED_S:
-            with suppress(OSError):
-                path.unlink()
-
-
 @contextmanager
 def _showing_progress(what: str, blobs: Path) -> Iterator[None]:
     """The hub's own bars show only on a terminal."""
     done = threading.Event()
+    # Other programs share the cache, and what they left there is no progress.
+    idle = {path: status.st_mtime_ns for path, status in _partial_files(blobs)}
 
     def watch() -> None:
         line_at = 0.0
         while not done.wait(HEARTBEAT_S):
             for heartbeat in heartbeats:
                 heartbeat()
-            sizes = [status.st_size for _, status in _partial_files(blobs)]
+            sizes = [status.st_size for path, status in _partial_files(blobs) if idle.get(path) != status.st_mtime_ns]
             if sizes and time.monotonic() >= line_at:
                 line_at = time.monotonic() + PROGRESS_LINE_S
                 print(f"downloading {what}: {sum(sizes) >> 20} MiB so far", file=sys.stderr, flush=True)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import mmap
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-
-from dsparkd.spec import ConfigError
 
 # Reads and writes only tensors that outlive it, with shapes that never change, and never waits for the device.
 Stage = Callable[[], None]
@@ -24,6 +23,8 @@ RUNS_BEFORE_CAPTURE = 2
 GPU_POOL_SHARE = 0.7
 # Python's mmap has a name for it only from 3.13 on.
 MAP_NORESERVE = 0x4000
+
+log = logging.getLogger("dsparkd")
 
 
 class Pool(NamedTuple):
@@ -60,7 +61,7 @@ class Runner:
         return Pool(torch.frombuffer(memory, dtype=dtype).view(count, *page_shape), discard)
 
     def register(self, arena: NDArray[np.uint8]) -> None:
-        """Lets the device read the arena directly."""
+        """Lets the device read the arena directly, if it can."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -99,12 +100,18 @@ class CudaRunner(Runner):
         # The weights were uploaded on the default stream, which ours does not wait for.
         torch.cuda.synchronize(self.device)
         status = int(torch.cuda.cudart().cudaHostRegister(arena.ctypes.data, arena.nbytes, 0))  # type: ignore[no-untyped-call]
-        if status != 0:
-            raise ConfigError(
-                f"CUDA could not register the {arena.nbytes >> 20} MiB of receive buffers (cudaError {status}); "
-                "lower max_rows, or raise the limit on locked memory (ulimit -l)"
-            )
-        weakref.finalize(self, _unregister, arena).atexit = False
+        if status == 0:
+            weakref.finalize(self, _unregister, arena).atexit = False
+            return
+        # CUDA keeps the error until someone asks, and PyTorch asks after its next kernel. Let that be this one.
+        with suppress(RuntimeError):
+            torch.ones(1, device=self.device)
+        log.warning(
+            "CUDA could not register the %d MiB of receive buffers (cudaError %d), so rows take one more copy: "
+            "lower max_rows, or raise the limit on locked memory (ulimit -l)",
+            arena.nbytes >> 20,
+            status,
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:
