@@ -12,7 +12,7 @@ from dsparkd.engine import policy
 
 PROMPT = [1, 2, 3]
 TEMPERATURE = 0.8
-# The worker's draws depend on the client's random session id, so the limit is one that chance all but never reaches.
+# Chance all but never reaches this, whatever the seeds.
 MAX_SIGMAS = 5.5
 PREFERENCES = np.random.default_rng(0).normal(0, 0.7, (VOCABULARY, VOCABULARY)).astype(np.float32)
 
@@ -102,3 +102,8 @@ def test_a_tokens_draw_does_not_depend_on_the_draws_before_it(target):
     assert dsparkd.generate(target, text[:13], None, max_new_tokens=20, temperature=1, seed=1).sequences.tolist() == [
         text
     ]
+
+
+def test_a_seed_repeats_the_text_with_sampled_drafts(target):
+    first, second = ([each.sequences.tolist() for each in sample_texts(target, True, 2)] for _ in range(2))
+    assert first == second and first[0] != first[1]

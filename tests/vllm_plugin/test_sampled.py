@@ -55,3 +55,16 @@ def test_a_greedy_request_is_unmoved_by_drafts_that_the_target_lacks(rig):
     assert engine.answers([[3, 4, 5]], 6) == [expected[0, 3:].tolist()]
     figures = engine.take_figures()
     assert figures.outcomes["drafted"] > 0 and figures.verified_rounds == 0
+
+
+def test_a_seed_repeats_the_text_in_any_slot_and_company(rig):
+    engine, _ = rig
+    (alone,) = engine.answers([[3, 4, 5]], 12, temperature=1, seed=7)
+    assert engine.answers([[6], [3, 4, 5], [3, 4, 5]], 12, temperature=1, seed=7)[1:] == [alone, alone]
+    assert engine.answers([[3, 4, 5]], 12, temperature=1, seed=8) != [alone]
+
+
+def test_the_distribution_holds_after_a_fault_in_writing_the_draft_logits(rig, monkeypatch):
+    """It comes last, since the engine then does without them."""
+    monkeypatch.setattr(transfer.DraftLogits, "write", lambda *_: 1 / 0)
+    assert chi_square(*rig) < CHI_SQUARE_LIMIT

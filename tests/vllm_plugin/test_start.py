@@ -1,13 +1,18 @@
 """What is wrong at the start gets one clear message, and an engine that does not use the method pays nothing."""
 
+import pickle
 import socket
 import subprocess
 import sys
 
 import pytest
 from on_cpu import ENGINE_ARGUMENTS, SMOL
-from rig import Engine, Worker, speculative_config
-from tiny import save_target
+from rig import PATIENCE_S, Engine, Worker, speculative_config
+from tiny import HIDDEN, save_target
+
+from dsparkd import Client, ConfigError
+from dsparkd.vllm.options import Options
+from dsparkd_vllm_entry import NEWEST_TESTED_VLLM
 
 SUITABLE = ("--hidden=576", "--taps=9,19", "--vocab-size=49152", "--noise-token=0")
 
@@ -40,6 +45,11 @@ def test_the_endpoint_is_all_that_is_needed(worker):
         ({"identity": "xyz"}, "give 64 hex digits"),
         ({"config": {"num_speculative_tokens": 6}}, "makes 5 drafts a round; lower num_speculative_tokens"),
         ({"config": {"enable_adaptive_verification": True}}, "adaptive verification is not supported"),
+        (
+            {"config": {"rejection_sample_method": "block", "draft_sample_method": "probabilistic"}},
+            "block verification of sampled drafts is not supported",
+        ),
+        ({"config": {"model": SMOL, "quantization": "fp8"}}, "take model, quantization out of the speculative config"),
     ],
 )
 def test_a_bad_option(worker, options, complaint):
@@ -55,22 +65,91 @@ def test_no_worker(worker):
             configure(config)
 
 
+def test_a_live_engine_keeps_its_worker_unless_the_options_say_to_take_over(worker):
+    with Client(worker.endpoint) as holder:
+        holder.wait_ready(PATIENCE_S)
+        with pytest.raises(ConfigError, match="the worker gave no session"):
+            Options(endpoint=worker.endpoint, start_timeout_s=1).connect(holder.spec, sampled=False)
+        options = Options.parse({"endpoint": worker.endpoint, "take_over": True})
+        with options.connect(holder.spec, sampled=False) as taker:
+            assert taker.status().connected
+
+
 def test_a_drafter_for_another_target():
     complaint = "another target: its hidden size is 5120 and the target's is 576, its vocabulary .*, it reads layer 39"
     with Worker() as other, pytest.raises(ValueError, match=complaint):
         configure(speculative_config(other))
 
 
-def test_data_parallelism(worker):
-    with pytest.raises(ValueError, match="run the engines apart"):
-        configure(speculative_config(worker), data_parallel_size=2)
+@pytest.mark.parametrize(
+    ("arguments", "feature"),
+    [
+        ({"data_parallel_size": 2}, "data parallelism"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"prefill_context_parallel_size": 2}, "prefill context parallelism"),
+        ({"ubatch_size": 2}, "microbatching"),
+        ({"runner": "pooling"}, "a pooling model"),
+    ],
+)
+def test_a_feature_that_is_not_served_is_refused_by_name(worker, arguments, feature):
+    with pytest.raises(ValueError, match=f"dsparkd: {feature} is not supported; "):
+        configure(speculative_config(worker), **arguments)
 
 
-def test_an_untested_vllm(worker, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.36.0")
-    with pytest.raises(ValueError, match=r"vLLM 0\.36\.0 has not been tested"):
+def test_the_compile_cache_tells_only_other_taps_apart(worker):
+    from vllm.config.utils import hash_config
+
+    def key(served, **options):
+        config = configure(speculative_config(served, **options))
+        # As it reaches a rank.
+        return hash_config(pickle.loads(pickle.dumps(config.speculative_config)))
+
+    with Worker(*SUITABLE, "--window=64") as alike, Worker(SUITABLE[0], "--taps=9,20", *SUITABLE[2:]) as other:
+        assert key(worker) == key(alike, deadline_ms=7) != key(other)
+
+
+def test_an_older_vllm_is_refused_unless_it_is_allowed(worker, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.9.2")
+    with pytest.raises(ValueError, match=r"vLLM 0\.9\.2 is older than"):
         configure(speculative_config(worker))
     configure(speculative_config(worker, allow_untested_vllm=True))
+
+
+@pytest.mark.parametrize(("version", "count"), [(NEWEST_TESTED_VLLM + "1", 0), ("0.100.0rc1", 1), ("1.0.0", 1)])
+def test_a_newer_vllm_runs_with_one_warning(worker, monkeypatch, version, count):
+    warnings = []
+    monkeypatch.setattr("dsparkd.vllm.compatibility.log.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr("vllm.__version__", version)
+    configure(speculative_config(worker))
+    assert [f"vLLM {version} is newer than" in warning for warning in warnings] == [True] * count
+
+
+def test_a_vllm_that_has_changed_what_the_plug_in_uses_is_refused(worker, monkeypatch):
+    from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+    monkeypatch.delattr(BaseSpeculator, "on_requests_finished")
+    monkeypatch.setattr(BaseSpeculator, "add_request", lambda self, new_req_data, req_index: None)
+    monkeypatch.setattr("vllm.v1.worker.gpu.input_batch.InputBatch", type("InputBatch", (), {}))
+    changes = "add_request has other parameters; BaseSpeculator has no on_requests_finished; InputBatch has no num_reqs"
+    with pytest.raises(ValueError, match=f"dsparkd: .* has changed what the plug-in uses .*{changes}"):
+        configure(speculative_config(worker))
+
+    monkeypatch.delitem(sys.modules, "dsparkd.vllm.hook")
+    monkeypatch.delattr("vllm.v1.worker.gpu.attn_utils.get_kv_cache_layer_configs")
+    with pytest.raises(ValueError, match=r"has changed what the plug-in uses .*get_kv_cache_layer_configs"):
+        configure(speculative_config(worker))
+
+
+def test_a_target_that_gives_fewer_hidden_states_than_there_are_taps(tmp_path, monkeypatch):
+    """Without a size for the KV cache, vLLM runs the model to find one."""
+    monkeypatch.setattr("dsparkd.vllm.target.Target.layer_ids", lambda *_: [1])
+    save_target(tmp_path)
+    with (
+        Worker(f"--hidden={HIDDEN}", "--taps=0,1", "--vocab-size=10000", "--noise-token=0") as served,
+        pytest.raises(ValueError, match=r"reads 2 layers of size 64, but vLLM gives .* \[\(\d+, 64\)\]"),
+    ):
+        arguments = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1}
+        Engine(speculative_config(served), str(tmp_path), **arguments)
 
 
 def test_a_target_that_cannot_give_hidden_states(worker, tmp_path):
@@ -98,4 +177,4 @@ def test_a_vllm_without_the_hook_is_left_alone_unless_the_method_is_asked_for():
             [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
         ).stderr
 
-    assert complaint() == "" and "install vLLM 0.35" in complaint('{"method": "dsparkd"}')
+    assert complaint() == "" and f"install vllm=={NEWEST_TESTED_VLLM}" in complaint('{"method": "dsparkd"}')

@@ -63,7 +63,7 @@ class RemoteDrafter(ExitStack):
         if limit == 0 or self._anchor_pos > spec.max_model_len or anchor_token >= spec.geometry.vocab_size:
             return NO_PROPOSAL
         sample = self._seed is not None
-        ask = Ask(self._slot, anchor_token, verified=self._verified, sample=sample, seed=self._seed or 0)
+        ask = Ask(self._slot, anchor_token, verified=self._verified, sample=sample, seed=self._seed)
         self._client.set_deadlines(self._deadline.ms, self._deadline.max_ms)
         start = time.perf_counter()
         (reply,) = self._client.draft([ask])

@@ -1,8 +1,7 @@
-"""Everything that touches vLLM's interface, which is experimental and moves between its releases."""
+"""The speculator, which vLLM calls in every step."""
 
 from __future__ import annotations
 
-import copy
 import time
 from typing import Any
 
@@ -16,7 +15,6 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
-from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from dsparkd import ConfigError, Spec
 from dsparkd._rows import Staging
@@ -24,59 +22,11 @@ from dsparkd.spec import SUPPORT_SIZE, with_fields
 from dsparkd.vllm import transfer
 from dsparkd.vllm.drafting import Drafting, log
 from dsparkd.vllm.figures import Figures
+from dsparkd.vllm.guard import Guard
 from dsparkd.vllm.options import Options
 from dsparkd.vllm.row_cache import RowCache
-from dsparkd.vllm.target import Target, tap_order
-
-TESTED_VLLM = "0.35."
-
-
-class DsparkdConfig(SpeculatorConfig):
-    """Runs once, where the engine is configured. The worker's spec then travels to every rank in the draft's config."""
-
-    speculator_class = "dsparkd.vllm.hook.DsparkdSpeculator"
-    supported_options = frozenset({"speculator_options"})
-    uses_target_hidden_states = True
-    uses_aux_hidden_states = True
-
-    @classmethod
-    def configure(cls, config: Any) -> None:
-        super().configure(config)
-        try:
-            cls._configure(config)
-        except ConfigError as error:
-            raise ValueError(f"dsparkd: {error}") from None  # vLLM reports this type as a mistake in the config.
-
-    @staticmethod
-    def _configure(config: Any) -> None:
-        options, model = Options.parse(config.speculator_options), config.target_model_config
-        if not vllm.__version__.startswith(TESTED_VLLM) and not options.allow_untested_vllm:
-            raise ConfigError(
-                f"vLLM {vllm.__version__} has not been tested; install {TESTED_VLLM}x, or set allow_untested_vllm"
-            )
-        if config.target_parallel_config.data_parallel_size > 1:
-            raise ConfigError(
-                "data parallelism has not been tested; run the engines apart, sharing a worker through max_engines"
-            )
-        if config.enable_adaptive_verification:
-            raise ConfigError("adaptive verification is not supported; turn enable_adaptive_verification off")
-
-        spec = options.fetch_spec()
-        geometry, text = spec.geometry, model.hf_text_config
-        target = Target(model.hf_config.model_type, text.hidden_size, text.num_hidden_layers, model.get_vocab_size())
-        target.check(geometry)
-        if config.num_speculative_tokens is None:
-            config.num_speculative_tokens = geometry.num_spec
-        if config.num_speculative_tokens > geometry.num_spec:
-            raise ConfigError(f"the worker makes {geometry.num_spec} drafts a round; lower num_speculative_tokens")
-
-        draft = config.draft_model_config = copy.copy(model)
-        draft.hf_config = copy.deepcopy(model.hf_config)
-        draft.hf_config.eagle_aux_hidden_state_layer_ids = target.layer_ids(geometry.taps)
-        draft.hf_config.dsparkd_spec = spec.to_json()
-
-    def hash_factors(self) -> list[Any]:
-        return [tuple(self.spec_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids)]
+from dsparkd.vllm.step import Proposal
+from dsparkd.vllm.target import tap_order
 
 
 class DsparkdSpeculator(BaseSpeculator):
@@ -92,15 +42,18 @@ class DsparkdSpeculator(BaseSpeculator):
             raise ValueError(
                 f"dsparkd: vLLM cannot give the hidden states of {architecture}; use a model with EAGLE-3 support"
             )
-        spec = Spec.from_json(config.draft_model_config.hf_config.dsparkd_spec)
+        spec = config.speculator_options.spec
         self._config, self._device, self._requests = vllm_config, device, req_states
         self._options = Options.parse(config.speculator_options)
         self._group = get_tp_group()
         self._num_drafts = config.num_speculative_tokens
         self._tap_order = tap_order(spec.geometry.taps)
+        self._hidden = spec.geometry.hidden
         self._staging = Staging()
+        self._guard = Guard()
+        self._support_size = SUPPORT_SIZE if config.draft_sample_method == "probabilistic" else 0
         self._logits: transfer.DraftLogits | None = None
-        if config.draft_sample_method == "probabilistic":
+        if self._support_size:
             shape = (req_states.max_num_reqs, self._num_drafts, req_states.vocab_size)
             self.draft_logits = DraftLogitsCache(*shape, dtype=torch.float32, fill=-torch.inf, device=device)
             self._logits = transfer.DraftLogits(self.draft_logits.values)
@@ -109,6 +62,7 @@ class DsparkdSpeculator(BaseSpeculator):
         # A layer whose KV slots name the cached rows, and its KV cache group. The first real step shows them.
         self._kv_layer: tuple[str, int] | None = None
         self._new_requests: dict[int, Any] = {}
+        self._handled_failures = 0
         self._log_at = time.monotonic() + vllm.envs.VLLM_LOG_STATS_INTERVAL
 
     def _connect(self, spec: Spec) -> Drafting:
@@ -138,13 +92,15 @@ class DsparkdSpeculator(BaseSpeculator):
         pass
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
-        if self.drafting is not None:
+        self._guard.note_request()
+        if self.drafting is not None and self._guard.is_serving:
             self._new_requests[req_index] = new_req_data
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        for req_id in finished_req_ids & self._requests.req_id_to_index.keys():
-            if self.drafting is not None:
-                self.drafting.remove_request(self._requests.req_id_to_index[req_id])
+        with self._guard:
+            for req_id in finished_req_ids & self._requests.req_id_to_index.keys():
+                if self.drafting is not None:
+                    self.drafting.remove_request(self._requests.req_id_to_index[req_id])
 
     def propose(
         self,
@@ -164,41 +120,72 @@ class DsparkdSpeculator(BaseSpeculator):
         num_speculative_tokens: int | None = None,
         **_: Any,
     ) -> torch.Tensor:
-        batch, indices = input_batch, input_batch.idx_mapping
+        batch, shape = input_batch, (input_batch.num_reqs, self._num_drafts)
         if dummy_run:
-            return torch.zeros((batch.num_reqs, self._num_drafts), dtype=torch.int64, device=self._device)
-        temperatures = temperature[indices]
+            with self._guard:
+                self._taps(aux_hidden_states, batch.num_tokens)
+            return torch.zeros(shape, dtype=torch.int64, device=self._device)
+
+        packed = None
         if self.drafting is None:
-            width = transfer.packed_width(0 if self._logits is None else SUPPORT_SIZE)
-            packed = torch.empty((batch.num_reqs, self._num_drafts, width), dtype=torch.int32, device=self._device)
+            width = transfer.packed_width(self._support_size)
+            packed = torch.empty((*shape, width), dtype=torch.int32, device=self._device)
         else:
-            # vLLM warms up with made-up requests that look real, except for their ids.
-            warming_up = batch.req_ids[0].startswith("_") and "warmup" in batch.req_ids[0]
-            if not warming_up:
-                self._update_requests(self.drafting, slot_mappings)
-            tokens, requests = slice(batch.num_tokens), slice(batch.num_reqs)
-            kv_slots = slot_mappings[self._kv_layer[0]] if self._kv_layer and self._kv_layer[0] else batch.positions
-            numbers = [batch.positions[tokens], kv_slots[tokens], batch.query_start_loc[: batch.num_reqs + 1]]
-            numbers += [num_rejected[requests], num_sampled[requests], last_sampled.view(-1)[indices]]
-            numbers += [seeds[indices], temperatures > 0]
-            taps = [aux_hidden_states[i][tokens] for i in self._tap_order]
-            step = transfer.to_host(self._staging, taps, numbers, self.drafting.follow_projection())
-            if warming_up:
-                proposal = self.drafting.fillers(step)
-            else:
-                wanted = self._num_drafts if num_speculative_tokens is None else num_speculative_tokens
-                proposal = self.drafting.propose(batch.idx_mapping_np.astype(np.int64), step, wanted)
-            packed = transfer.pack(proposal, self._device)
-            if time.monotonic() >= self._log_at:
-                self._log_figures(self.drafting)
+            with self._guard:
+                if self._guard.is_serving:
+                    self._update_requests(self.drafting, slot_mappings)
+                tokens, requests, indices = slice(batch.num_tokens), slice(batch.num_reqs), batch.idx_mapping
+                kv_slots = slot_mappings[self._kv_layer[0]] if self._kv_layer and self._kv_layer[0] else batch.positions
+                numbers = [batch.positions[tokens], kv_slots[tokens], batch.query_start_loc[: batch.num_reqs + 1]]
+                numbers += [num_rejected[requests], num_sampled[requests], last_sampled.view(-1)[indices]]
+                numbers += [seeds[indices], temperature[indices] > 0]
+                taps = self._taps(aux_hidden_states, batch.num_tokens)
+                step = transfer.to_host(self._staging, taps, numbers, self.drafting.follow_projection())
+                if self._guard.is_serving:
+                    wanted = self._num_drafts if num_speculative_tokens is None else num_speculative_tokens
+                    proposal = self.drafting.propose(batch.idx_mapping_np.astype(np.int64), step, wanted)
+                else:
+                    proposal = self.drafting.fillers(step)
+                packed = transfer.pack(proposal, self._device)
+                if time.monotonic() >= self._log_at:
+                    self._log_figures(self.drafting)
+        if packed is None:
+            # The other ranks wait for drafts all the same, and any token will do.
+            packed = transfer.pack(Proposal.certain(np.zeros(shape, np.int32), self._support_size), self._device)
 
         if self._group.world_size > 1:
             self._group.broadcast(packed, src=0)
-        if self._logits is not None:
-            self._logits.write(indices, packed, temperatures)
+        self._write_logits(batch, packed, temperature)
         return packed[..., 0].long()
 
+    def _taps(self, states: list[torch.Tensor] | None, num_tokens: int) -> list[torch.Tensor]:
+        """In the order of a row. A model that skipped a layer would have the others taken for the wrong ones."""
+        states = [each[:num_tokens] for each in states or []]
+        shapes, wanted = [tuple(each.shape) for each in states], len(set(self._tap_order))
+        if shapes != [(num_tokens, self._hidden)] * wanted:
+            raise ValueError(
+                f"dsparkd: the drafter reads {wanted} layers of size {self._hidden}, but vLLM gives hidden states of "
+                f"the shapes {shapes}; serve a drafter whose taps this model can give"
+            )
+        return [states[index] for index in self._tap_order]
+
+    def _write_logits(self, batch: Any, packed: torch.Tensor, temperature: torch.Tensor) -> None:
+        if self._logits is None:
+            return
+        with self._guard:
+            self._logits.write(batch.idx_mapping, packed, temperature[batch.idx_mapping])
+            return
+        # Stale logits would bend the text. Without any, vLLM takes each draft as certain, which is exact for all.
+        self._logits = self.draft_logits = None
+
     def _update_requests(self, drafting: Drafting, slot_mappings: dict[str, torch.Tensor]) -> None:
+        if self._handled_failures < self._guard.failures:
+            # A step's rows may be missing from the windows, and its writes to KV blocks from the row cache.
+            self._handled_failures = self._guard.failures
+            drafting.keep_only(())
+            if drafting.row_cache is not None:
+                drafting.row_cache = None  # For good, if no new one can be made.
+                drafting.row_cache = self._make_row_cache(drafting)
         if self._kv_layer is None:
             self._kv_layer = self._find_kv_layer(slot_mappings)
             drafting.row_cache = self._make_row_cache(drafting) if self._kv_layer[0] else None
@@ -223,6 +210,11 @@ class DsparkdSpeculator(BaseSpeculator):
         if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size:
             log.warning("dsparkd: a KV connector loads blocks without their rows, so prefix hits get short windows")
             return None
+        if config.parallel_config.decode_context_parallel_size > 1:
+            log.warning(
+                "dsparkd: decode context parallelism spreads a block over ranks, so prefix hits get short windows"
+            )
+            return None
         row_bytes, block_size = drafting.row_bytes, config.cache_config.block_size
         capacity_bytes = int(self._options.row_cache_mib * 2**20)
         needed = (
@@ -241,7 +233,7 @@ class DsparkdSpeculator(BaseSpeculator):
 
     def shutdown(self) -> None:
         if self.drafting is not None:
-            self._log_figures(self.drafting)
-            self.drafting.client.close()
+            with self._guard, self.drafting.client:
+                self._log_figures(self.drafting)
             self.drafting = None
         super().shutdown()

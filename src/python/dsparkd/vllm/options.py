@@ -11,7 +11,7 @@ from dsparkd import Client, ConfigError, Spec, fetch_spec
 from dsparkd.spec import with_fields
 
 TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file")
-FLAG_OPTIONS = ("allow_untested_vllm", "pool", "projected_rows")
+FLAG_OPTIONS = ("allow_untested_vllm", "pool", "projected_rows", "take_over")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class Options:
     identity: str | None = None
     key_file: str | None = None
     pool: bool = False
+    take_over: bool = False
     projected_rows: bool = True
     start_timeout_s: float = 60
     row_cache_mib: float = 4096
@@ -66,6 +67,7 @@ class Options:
             self.endpoint,
             key_file=self.key_file,
             pool=self.pool,
+            take_over=self.take_over,
             sampled=sampled,
             name=self.name,
             deadline_ms=self.deadline_ms,

@@ -1,0 +1,82 @@
+"""Whether the plug-in can work with the installed vLLM, whose interface is experimental and moves between releases."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import logging
+import re
+
+import vllm
+
+from dsparkd import ConfigError
+from dsparkd_vllm_entry import NEWEST_TESTED_VLLM, OLDEST_VLLM
+
+log = logging.getLogger("vllm.dsparkd")
+
+BATCH_FIELDS = ("num_reqs", "num_tokens", "idx_mapping", "idx_mapping_np", "positions", "query_start_loc")
+REQUEST_FIELDS = ("block_ids", "prefill_token_ids", "num_computed_tokens")
+
+
+def check_vllm(allow_older: bool) -> None:
+    release = _release(vllm.__version__)
+    advice = f"install vllm=={NEWEST_TESTED_VLLM}"
+    if release < _release(OLDEST_VLLM) and not allow_older:
+        raise ConfigError(f"vLLM {vllm.__version__} is older than {OLDEST_VLLM}; {advice}, or set allow_untested_vllm")
+    if changes := _interface_changes():
+        raise ConfigError(
+            f"vLLM {vllm.__version__} has changed what the plug-in uses ({'; '.join(changes)}); "
+            f"{advice}, or a newer dsparkd"
+        )
+    if release > _release(NEWEST_TESTED_VLLM):
+        log.warning(
+            "dsparkd: vLLM %s is newer than %s, the newest that was tested, but has all that the plug-in uses",
+            vllm.__version__,
+            NEWEST_TESTED_VLLM,
+        )
+
+
+def _release(version: str) -> list[int]:
+    """Major and minor. Patch releases leave the interface alone."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _interface_changes() -> list[str]:
+    """Those that names and signatures show. Others stop vLLM's warm-up, which runs the plug-in unguarded."""
+    try:
+        from vllm.v1.core.sched.output import NewRequestData
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        from dsparkd.vllm.hook import DsparkdSpeculator
+    except ImportError as error:
+        return [str(error)]
+
+    base = DsparkdSpeculator.__mro__[1]
+    changes = [f"a speculator needs {name}" for name in sorted(DsparkdSpeculator.__abstractmethods__)]
+    for name, ours in vars(DsparkdSpeculator).items():
+        if name.startswith("_") or not inspect.isfunction(ours):
+            continue
+        if not hasattr(base, name):
+            changes.append(f"{base.__name__} has no {name}")
+        elif not _takes_the_calls_of(inspect.signature(ours), inspect.signature(getattr(base, name))):
+            changes.append(f"{base.__name__}.{name} has other parameters")
+    for record, used in ((InputBatch, BATCH_FIELDS), (NewRequestData, REQUEST_FIELDS)):
+        known = {field.name for field in dataclasses.fields(record)} if dataclasses.is_dataclass(record) else set()
+        changes += [f"{record.__name__} has no {name}" for name in used if name not in known.union(dir(record))]
+    return changes
+
+
+def _takes_the_calls_of(ours: inspect.Signature, theirs: inspect.Signature) -> bool:
+    """vLLM gives the required arguments by position, and the others by name."""
+
+    def required(signature: inspect.Signature) -> list[str]:
+        parameters = signature.parameters.values()
+        return [each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD]
+
+    named = {name for name, each in ours.parameters.items() if each.kind != each.VAR_KEYWORD}
+    takes_any_name = len(named) < len(ours.parameters)
+    return (
+        required(ours) == required(theirs)
+        and named <= theirs.parameters.keys()
+        and (takes_any_name or named == theirs.parameters.keys())
+    )

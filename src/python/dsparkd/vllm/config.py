@@ -1,0 +1,108 @@
+"""The plug-in's part in configuring an engine: what it refuses, and what it tells the ranks."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from dsparkd import ConfigError, Spec
+from dsparkd.vllm.compatibility import check_vllm
+from dsparkd.vllm.options import Options
+from dsparkd.vllm.target import Target
+
+# Keys of the speculative config that vLLM would take, and that would do nothing here.
+DRAFT_MODEL_KEYS = (
+    *("model", "revision", "code_revision", "quantization", "max_model_len", "draft_load_config"),
+    *("attention_backend", "moe_backend", "kv_cache_dtype"),
+    *("draft_tensor_parallel_size", "draft_decode_context_parallel_size"),
+)
+
+
+class RankOptions(dict[str, Any]):
+    """The `speculator_options` as they travel to every rank, together with the worker's spec."""
+
+    spec_json: Any
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.from_json(self.spec_json)
+
+    def compile_factors(self) -> dict[str, object]:
+        """None, so that another endpoint, deadline or drafter finds the target in vLLM's compile cache."""
+        return {}
+
+
+class DsparkdConfig(SpeculatorConfig):
+    """Runs once, where the engine is configured."""
+
+    speculator_class = "dsparkd.vllm.hook.DsparkdSpeculator"
+    supported_options = frozenset({"speculator_options"})
+    uses_target_hidden_states = True
+    uses_aux_hidden_states = True
+
+    @classmethod
+    def configure(cls, config: Any) -> None:
+        super().configure(config)
+        try:
+            _configure(config)
+        except ConfigError as error:
+            raise ValueError(f"dsparkd: {error}") from None  # vLLM reports this type as a mistake in the config.
+
+    def hash_factors(self) -> list[Any]:
+        return [tuple(self.spec_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids)]
+
+
+def _configure(config: Any) -> None:
+    options, model = Options.parse(config.speculator_options), config.target_model_config
+    check_vllm(allow_older=options.allow_untested_vllm)
+    _refuse_unsupported_features(config)
+
+    spec = options.fetch_spec()
+    geometry, text = spec.geometry, model.hf_text_config
+    target = Target(model.hf_config.model_type, text.hidden_size, text.num_hidden_layers, model.get_vocab_size())
+    target.check(geometry)
+    if config.num_speculative_tokens is None:
+        config.num_speculative_tokens = geometry.num_spec
+    if config.num_speculative_tokens > geometry.num_spec:
+        raise ConfigError(f"the worker makes {geometry.num_spec} drafts a round; lower num_speculative_tokens")
+
+    draft = config.draft_model_config = copy.copy(model)
+    draft.hf_config = copy.deepcopy(model.hf_config)
+    draft.hf_config.eagle_aux_hidden_state_layer_ids = target.layer_ids(geometry.taps)
+    config.speculator_options = RankOptions(config.speculator_options)
+    config.speculator_options.spec_json = spec.to_json()
+
+
+def _refuse_unsupported_features(config: Any) -> None:
+    """Those that vLLM does not refuse itself. A setting that a later vLLM has dropped counts as off."""
+    parallel, model = config.target_parallel_config, config.target_model_config
+
+    def is_split(kind: str) -> bool:
+        return getattr(parallel, f"{kind}_parallel_size", 1) > 1
+
+    # It looks at the drafts after the one that it rejects, whose draws the next round would repeat.
+    verifies_blocks = getattr(config, "rejection_sample_method", None) == "block"
+    for is_on, feature, remedy in (
+        (is_split("pipeline"), "pipeline parallelism", "use tensor parallelism"),
+        (is_split("prefill_context"), "prefill context parallelism", "use tensor parallelism"),
+        (is_split("data"), "data parallelism", "run the engines apart, sharing a worker through max_engines"),
+        (getattr(parallel, "use_ubatching", False), "microbatching", "turn enable_dbo and ubatch_size off"),
+        (getattr(model, "runner_type", None) == "pooling", "a pooling model", "leave out the speculative config"),
+        (getattr(model, "is_diffusion", False), "a diffusion model", "leave out the speculative config"),
+        (
+            getattr(config, "enable_adaptive_verification", False),
+            "adaptive verification",
+            "turn enable_adaptive_verification off",
+        ),
+        (
+            verifies_blocks and config.draft_sample_method == "probabilistic",
+            "block verification of sampled drafts",
+            "set rejection_sample_method to standard",
+        ),
+    ):
+        if is_on:
+            raise ConfigError(f"{feature} is not supported; {remedy}")
+    if given := [key for key in DRAFT_MODEL_KEYS if getattr(config, key, None) is not None]:
+        raise ConfigError(f"the drafter is set up on the worker; take {', '.join(given)} out of the speculative config")
