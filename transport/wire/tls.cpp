@@ -123,8 +123,14 @@ std::optional<std::size_t> Tls::send_some(Bytes bytes) {
   if (ERR_peek_error() != 0) ERR_clear_error();
   std::size_t done = 0;
   for (std::size_t moved = 0; done < bytes.size(); done += moved) {
+    // The update goes in front of data. Behind a message, it would reach an idle client and look like a hang-up.
+    if (records_sent_ == records_per_key_) {
+      if (SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1) return {};
+      records_sent_ = 0;
+    }
     const int result = SSL_write_ex(ssl_.get(), &bytes[done], bytes.size() - done, &moved);
     if (result != 1) return would_block(result) ? std::optional(done) : std::nullopt;
+    ++records_sent_;
   }
   return done;
 }
@@ -133,7 +139,8 @@ std::shared_ptr<const Key> Key::load(const std::string& path) {
   return path.empty() ? nullptr : std::make_shared<const Key>(path);
 }
 
-Key::Key(const std::string& path) : context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+Key::Key(const std::string& path, std::uint32_t records_per_key)
+    : records_per_key_(records_per_key), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
   for (const Secret& secret : read_key_file(path)) {
     secrets_.push_back({derive(secret, "dsparkd tls key"), derive(secret, "dsparkd tls identity")});
   }
@@ -168,7 +175,7 @@ std::unique_ptr<Tls> Key::accept(int fd) const {
   if (ssl == nullptr) return nullptr;
   SSL_set_psk_find_session_callback(ssl, find_secret);
   SSL_set_accept_state(ssl);
-  return std::make_unique<Tls>(ssl);
+  return std::make_unique<Tls>(ssl, records_per_key_);
 }
 
 std::unique_ptr<Tls> Key::connect(int fd, std::size_t secret) const {
@@ -178,7 +185,7 @@ std::unique_ptr<Tls> Key::connect(int fd, std::size_t secret) const {
   // No authority is trusted, so a worker that shows a certificate in place of the key fails.
   SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);
   SSL_set_connect_state(ssl);
-  return std::make_unique<Tls>(ssl);
+  return std::make_unique<Tls>(ssl, records_per_key_);
 }
 
 void fill_with_random(MutableBytes bytes) {

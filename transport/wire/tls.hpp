@@ -16,7 +16,10 @@ namespace dspark::transport {
 /// One end of a connection. No call waits, and only one thread may be in a call at a time.
 class Tls {
  public:
-  explicit Tls(ssl_st* ssl) : ssl_(ssl) {}
+  /// AES-GCM is safe for 2^24.5 records under one key (RFC 8446, section 5.5).
+  static constexpr std::uint32_t kRecordsPerKey = 1 << 23;
+
+  Tls(ssl_st* ssl, std::uint32_t records_per_key) : ssl_(ssl), records_per_key_(records_per_key) {}
 
   enum class Handshake { done, wants_read, wants_write, failed };
   /// For a client. A worker's end shakes hands as it receives.
@@ -35,6 +38,9 @@ class Tls {
   [[nodiscard]] bool would_block(int result) const;
 
   std::unique_ptr<ssl_st, Free> ssl_;
+  std::uint32_t records_per_key_;
+  /// Under the present key. Each end updates the key that it sends with.
+  std::uint32_t records_sent_ = 0;
 };
 
 /// The secrets of a key file. It must outlive the handshakes that it begins.
@@ -42,7 +48,7 @@ class Key {
  public:
   /// Null for an empty path. Throws ConfigError.
   static std::shared_ptr<const Key> load(const std::string& path);
-  explicit Key(const std::string& path);
+  explicit Key(const std::string& path, std::uint32_t records_per_key = Tls::kRecordsPerKey);
   Key(const Key&) = delete;
   Key& operator=(const Key&) = delete;
   ~Key();
@@ -61,6 +67,7 @@ class Key {
  private:
   [[nodiscard]] ssl_st* make_ssl(int fd, const void* secrets) const;
 
+  std::uint32_t records_per_key_;
   std::vector<Derived> secrets_;
   std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)> context_;
 };
