@@ -32,16 +32,19 @@ Finding judge(std::string subject, bool good, std::string detail, std::string fi
 
 void examine_port(const RdmaPort& port, std::vector<Finding>& findings) {
   const std::string name = fmt::format("{} port {}", port.device, port.number);
-  if (port.is_iwarp) {
+  if (port.fabric == transport::Fabric::iwarp) {
     return findings.push_back({"port type", Verdict::warn, name + " is iWARP, which is not supported",
                                "switch the card to RoCE, or use TCP"});
   }
+  if (port.fabric == transport::Fabric::other) {
+    return findings.push_back({"port type", Verdict::warn, name + " is neither RoCE nor InfiniBand", "use TCP"});
+  }
   findings.push_back(
       judge("port state", port.active, fmt::format("{} is {}", name, port.active ? "active" : "down"),
-            port.is_ethernet ? "bring its network interface up" : "check the cable and the subnet manager"));
+            port.is_roce() ? "bring its network interface up" : "check the cable and the subnet manager"));
   findings.push_back(judge("MTU", port.mtu_bytes == 4096, fmt::format("{} uses {} bytes", name, port.mtu_bytes),
-                           port.is_ethernet ? "set an MTU of at least 4200 on the interface and the switches"
-                                            : "raise the MTU in the subnet manager"));
+                           port.is_roce() ? "set an MTU of at least 4200 on the interface and the switches"
+                                          : "raise the MTU in the subnet manager"));
   findings.push_back(judge("GID table", !port.is_roce() || transport::has_routable_gid({port}),
                            name + transport::describe_gids({port}),
                            "give its network interface an IP address, and enable RoCE v2"));

@@ -53,12 +53,19 @@ TEST_F(Doctor, FailsAnAddressThatHasOnlyRoceV1) {
 
 TEST_F(Doctor, PointsInfinibandToRdmaCmAndRefusesIwarp) {
   port.gids = {{0, GidType::infiniband, kLinkLocal}};
-  port.is_ethernet = false;
+  port.fabric = transport::Fabric::infiniband;
   EXPECT_EQ(complaints(), "warn address: connect with rdma:// on InfiniBand, at its IPoIB address\n");
-  port.is_ethernet = port.is_iwarp = true;
+  port.fabric = transport::Fabric::iwarp;
   EXPECT_EQ(
       complaints(),
       "warn port type: switch the card to RoCE, or use TCP\nfail address: use an address of the RDMA interface\n");
+}
+
+TEST_F(Doctor, DoesNotTakeEfaForInfiniband) {
+  port.gids = {{0, GidType::infiniband, kLinkLocal}};
+  port.fabric = transport::Fabric::other;
+  EXPECT_EQ(complaints(), "warn port type: use TCP\nfail address: use an address of the RDMA interface\n");
+  EXPECT_TRUE(transport::usable_devices({port}, "").empty());
 }
 
 }  // namespace

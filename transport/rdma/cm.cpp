@@ -22,9 +22,10 @@ std::optional<Event> Channel::next_event() const {
   const Owned<rdma_cm_event> owner(raw);
   Event event{raw->event, raw->status, raw->id, {}, {}};
   const Bytes sent(static_cast<const std::byte*>(raw->param.conn.private_data), raw->param.conn.private_data_len);
-  if (sent.size() < sizeof(ConnectData) || load<ConnectData>(sent).magic != ConnectData{}.magic) return event;
+  // RoCE and InfiniBand pad what was sent with zeros, to more than this.
+  if (sent.size() < sizeof(Greeting) || load<ConnectData>(sent).magic != ConnectData{}.magic) return event;
   event.data = load<ConnectData>(sent);
-  if (sent.size() >= sizeof(Greeting)) event.proof = load<Greeting>(sent).proof;
+  event.proof = load<Greeting>(sent).proof;
   if (event.type == RDMA_CM_EVENT_REJECTED && sent.size() >= sizeof(Rejection)) {
     event.reason = printable(unpadded(load<Rejection>(sent).reason));
   }

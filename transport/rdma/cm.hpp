@@ -21,7 +21,7 @@ struct ConnectData {
 };
 static_assert(sizeof(ConnectData) == 16);
 
-/// What a request or its answer carries. Without a key the proof is zeros, and may be missing.
+/// What a request or its answer carries. Without a key the proof is zeros.
 struct Greeting {
   ConnectData data;
   Proof proof{};

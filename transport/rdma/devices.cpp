@@ -70,6 +70,11 @@ Owned<ibv_context> open_device(std::string_view name) {
   throw std::runtime_error(fmt::format("there is no RDMA device {}; `dsparkd doctor` lists them", printable(name)));
 }
 
+Fabric fabric_of(ibv_transport_type transport, std::uint8_t link_layer) {
+  if (transport != IBV_TRANSPORT_IB) return transport == IBV_TRANSPORT_IWARP ? Fabric::iwarp : Fabric::other;
+  return link_layer == IBV_LINK_LAYER_ETHERNET ? Fabric::roce : Fabric::infiniband;
+}
+
 std::vector<RdmaPort> read_ports(ibv_context* device) {
   ibv_device_attr attributes{};
   check(rdma_core().ibv_query_device(device, &attributes), "ibv_query_device");
@@ -80,9 +85,8 @@ std::vector<RdmaPort> read_ports(ibv_context* device) {
     ports.push_back({.device = std::string(device_name(device)),
                      .number = static_cast<std::uint8_t>(number),
                      .active = port.state == IBV_PORT_ACTIVE,
-                     .is_ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET,
-                     .mtu_bytes = 128U << port.active_mtu,
-                     .is_iwarp = device->device->transport_type == IBV_TRANSPORT_IWARP});
+                     .fabric = fabric_of(device->device->transport_type, port.link_layer),
+                     .mtu_bytes = 128U << port.active_mtu});
     table_size += static_cast<std::size_t>(port.gid_tbl_len);
   }
 

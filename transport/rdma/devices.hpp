@@ -16,6 +16,7 @@ Owned<ibv_context> open_device(std::string_view name);
 inline std::string_view device_name(const ibv_context* device) {
   return rdma_core().ibv_get_device_name(device->device);
 }
+Fabric fabric_of(ibv_transport_type transport, std::uint8_t link_layer);
 std::vector<RdmaPort> read_ports(ibv_context* device);
 ibv_mtu active_mtu(ibv_context* device, std::uint8_t port);
 

@@ -17,19 +17,21 @@ struct GidEntry {
   Ip gid{};
 };
 
+/// Only the first two can be served. iWARP's listener would need the TCP port that the worker has, and the others, such
+/// as AWS's EFA, have no reliable connections.
+enum class Fabric { roce, infiniband, iwarp, other };
+
 struct RdmaPort {
   std::string device;
   std::uint8_t number = 1;
   bool active = true;
-  bool is_ethernet = true;
+  Fabric fabric = Fabric::roce;
   std::uint32_t mtu_bytes = 0;
   /// Only the entries in use, so indices may have holes.
   std::vector<GidEntry> gids;
-  /// It is Ethernet too, but cannot be served: its listener would need the TCP port that the worker has.
-  bool is_iwarp = false;
 
-  [[nodiscard]] bool is_roce() const { return is_ethernet && !is_iwarp; }
-  [[nodiscard]] bool is_infiniband() const { return !is_ethernet; }
+  [[nodiscard]] bool is_roce() const { return fabric == Fabric::roce; }
+  [[nodiscard]] bool is_infiniband() const { return fabric == Fabric::infiniband; }
 };
 
 /// The ports of this machine as they are now. Throws std::runtime_error if there are none.
