@@ -23,6 +23,8 @@ struct SchemeInfo {
   int preference = 0;
   /// Its handshake does not show that the path carries full packets, so an endpoint without a scheme sends one first.
   bool needs_probe = false;
+  /// Its rows cross the network outside TLS, so with a key it is used only if the endpoint names it.
+  bool bypasses_tls = false;
   /// A HELLO closes the connection of this scheme that held the session before.
   bool hello_closes_previous = false;
   /// If set, an endpoint without a scheme tries it only where this is true.

@@ -26,8 +26,8 @@ Dialer::Dialer(std::string_view endpoint, const LinkShape& shape, std::shared_pt
   for (const Medium& medium : media()) {
     const std::shared_ptr factory = medium.make_link_factory(endpoint_, shape_);
     for (const SchemeInfo& scheme : medium.schemes) {
-      if (endpoint_.scheme ? endpoint_.scheme == scheme.id : scheme.preference > 0)
-        routes_.push_back({scheme, factory});
+      const bool is_candidate = scheme.preference > 0 && !(endpoint_.key && scheme.bypasses_tls);
+      if (endpoint_.scheme ? endpoint_.scheme == scheme.id : is_candidate) routes_.push_back({scheme, factory});
     }
   }
   std::ranges::sort(routes_, std::greater{}, [](const Route& route) { return route.scheme.preference; });

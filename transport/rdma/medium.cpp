@@ -9,8 +9,8 @@ namespace dspark::transport {
 namespace {
 
 constexpr std::array<SchemeInfo, 2> kRdmaSchemes = {{
-    {.id = Scheme::o1rdma, .name = "o1rdma", .preference = 20, .needs_probe = true},
-    {.id = Scheme::rdma, .name = "rdma", .preference = 30, .needs_probe = true},
+    {.id = Scheme::o1rdma, .name = "o1rdma", .preference = 20, .needs_probe = true, .bypasses_tls = true},
+    {.id = Scheme::rdma, .name = "rdma", .preference = 30, .needs_probe = true, .bypasses_tls = true},
 }};
 
 /// Applies the `rdma` option: RDMA is off, or served where it works, or must work.

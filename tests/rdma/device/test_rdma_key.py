@@ -22,6 +22,14 @@ def test_only_a_peer_with_the_key_is_served(scheme, tmp_path):
         )
 
 
+def test_with_a_key_a_bare_endpoint_keeps_the_rows_inside_tls(tmp_path):
+    (tmp_path / "key").write_text("a" * 64)
+    with start_worker("--key-file", tmp_path / "key") as worker:
+        # With `bind`, it leaves shared memory alone.
+        done = run_tool("probe", f"{HOST}:{worker.port}?bind={HOST}", "--key-file", tmp_path / "key", "--count=1")
+    assert done.stdout.splitlines()[0] == worker.endpoint("o1tcp")
+
+
 def test_two_engines_share_a_worker():
     shape = replace(GEOMETRY, hidden=8, max_rows=128)
     with Worker("--max-engines=2", geometry=shape, host=HOST) as worker:
