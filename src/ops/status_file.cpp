@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
@@ -62,13 +63,14 @@ int StatusFile::write() const {
   status["listeners"] = listeners_;
   status["pid"] = ::getpid();
   status["time"] = fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr)));
-  const std::string text = status.dump() + '\n';
+  const std::string text = status.dump(-1, ' ', /*ensure_ascii=*/true) + '\n';
 
-  std::string temporary = path_ + ".XXXXXX";
-  const Fd file(::mkostemp(temporary.data(), O_CLOEXEC));
+  // Not by mkstemp, whose files ignore the umask.
+  const std::string temporary = fmt::format("{}.{:08x}", path_, std::random_device{}());
+  const Fd file(::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
   if (!file) return errno;
   errno = ENOSPC;  // What a short write means.
-  if (::write(file.get(), text.data(), text.size()) == std::ssize(text) && ::fchmod(file.get(), 0644) == 0 &&
+  if (::write(file.get(), text.data(), text.size()) == std::ssize(text) &&
       ::rename(temporary.c_str(), path_.c_str()) == 0) {
     return 0;
   }

@@ -30,8 +30,13 @@ def test_it_has_stats_from_the_start_and_is_replaced_whole(tmp_path):
     assert later["pid"] == worker.process.pid
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", later["time"])
     assert began < datetime.strptime(later["time"], "%Y-%m-%dT%H:%M:%S%z") <= datetime.now(timezone.utc)
-    assert stat.S_IMODE(path.stat().st_mode) == 0o644
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640), (0o077, 0o600), (0, 0o644)])
+def test_it_obeys_the_umask(tmp_path, umask, mode):
+    with Worker("--status-file", tmp_path / "status", umask=umask):
+        assert stat.S_IMODE((tmp_path / "status").stat().st_mode) == mode
 
 
 @pytest.mark.parametrize(("name", "cause"), [("no/status", "No such file"), (".", "not a regular file")])
