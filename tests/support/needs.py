@@ -1,7 +1,9 @@
 """What a container or a chroot may forbid. Each skips the test that calls it, visibly."""
 
+import os
 import socket
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -19,3 +21,16 @@ def ipv6_loopback():
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this machine has no ::1")
+
+
+@contextmanager
+def acting_as(user):
+    own = os.geteuid()
+    try:
+        os.seteuid(user)
+    except OSError:
+        pytest.skip("only root can act as another user")
+    try:
+        yield
+    finally:
+        os.seteuid(own)

@@ -73,17 +73,33 @@ def test_a_peer_whose_unix_socket_is_elsewhere_is_told_why():
         assert b"one network namespace" in invite(worker, b"nobody has this name")
 
 
-def test_memory_that_nobody_takes_is_bounded():
-    with Worker() as worker:
-        with ExitStack() as unread:
-            for number in range(100):
-                name = struct.pack("<QQ", os.getpid(), number)
-                unread.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)).bind("\0dsparkd-" + name.hex())
-                if b"do not take it" in invite(worker, name):
-                    break
-            assert 50 < number < 99
-            assert probed_endpoint(f"127.0.0.1:{worker.port}").startswith(("o1tcp://", "rdma://"))
-        assert probed_endpoint(f"127.0.0.1:{worker.port}") == worker.endpoint("shm")
+def leave_memory_unread(worker, stack):
+    """Gives how many hellos it took to be refused."""
+    for count in range(200):
+        name = os.urandom(16)
+        stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)).bind("\0dsparkd-" + name.hex())
+        if b"do not take it" in invite(worker, name):
+            return count
+    raise AssertionError("there is no bound")
+
+
+def test_a_user_who_never_takes_the_memory_shuts_out_nobody_else():
+    with Worker(prefix=["prlimit", "--nofile=512"]) as worker, ExitStack() as unread:
+        idle_descriptors = process.descriptors(worker.process.pid)
+        for user, share in ((65534, 64), (65533, 32)):
+            with needs.acting_as(user):
+                assert leave_memory_unread(worker, unread) == share
+            assert probed_endpoint(f"127.0.0.1:{worker.port}") == worker.endpoint("shm")
+        unread.close()
+        with needs.acting_as(65534), closing(worker.connect("shm")) as link:
+            assert link.call(PING) == PING
+        eventually(lambda: process.descriptors(worker.process.pid) == idle_descriptors)
+
+
+def test_memory_that_was_never_used_keeps_no_page():
+    with Worker() as worker, closing(worker.connect("shm")) as link:
+        link.sock.close()
+        eventually(lambda: os.fstat(link.memory_fd).st_blocks == 0)
 
 
 def test_a_peer_cannot_hand_the_worker_descriptors():

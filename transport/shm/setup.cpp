@@ -68,9 +68,10 @@ Channel::Channel(Files files, int tcp_fd, End end)
       replies(make_pipe(end, head().reply_reader, head().reply_writer, memory.bytes().last(kReplyRingBytes), reply_bell,
                         tcp_fd)) {}
 
-void Channel::free_requests() const {
-  const std::size_t from = round_up(kHeadBytes, page_bytes());
-  const std::size_t bytes = (kHeadBytes + kRequestRingBytes - from) / page_bytes() * page_bytes();
+void Channel::free_pages(bool keep_replies) const {
+  const std::size_t from = keep_replies ? round_up(kHeadBytes, page_bytes()) : 0;
+  const std::size_t bytes =
+      keep_replies ? (kHeadBytes + kRequestRingBytes - from) / page_bytes() * page_bytes() : kMemoryBytes;
   ::madvise(&memory.bytes()[from], bytes, MADV_REMOVE);
 }
 
@@ -94,25 +95,21 @@ std::optional<Files> receive_files(const Fd& socket, const Invitation& invitatio
   return Files{std::move(fds[0]), std::move(fds[1]), std::move(fds[2])};
 }
 
-Fd make_sharing_socket() {
-  // Descriptors that nobody has received count against `ulimit -n`, and beyond that a child drafter could not be sent
-  // its own. This buffer holds fewer than a hundred messages.
-  constexpr int kUnreadBytes = 32 << 10;
+Fd connect_to_invited_socket(const Invitation& invitation) {
   Fd socket = make_datagram_socket();
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDBUF, &kUnreadBytes, sizeof kUnreadBytes);
-  return socket;
-}
-
-Files share_files(const Fd& socket, const Invitation& invitation) {
   if (!socket) throw std::runtime_error("shm:// needs a worker that may open Unix sockets");
   if (!attach(socket, invitation, ::connect))
     throw std::runtime_error("shm:// needs both ends on one machine, in one network namespace");
+  return socket;
+}
+
+Files send_files(const Fd& socket, const Invitation& invitation) {
   Fd memory = make_memory_file("dspark-shm", kMemoryBytes);
   auto [request_bell, their_request_bell] = make_bell();
   auto [reply_bell, their_reply_bell] = make_bell();
   if (!send_with_fds(socket.get(), invitation.clients,
                      std::array{memory.get(), their_request_bell.get(), their_reply_bell.get()})) {
-    throw std::runtime_error("too much shared memory waits for peers that do not take it; use tcp://");
+    throw std::system_error(errno, std::generic_category(), "sending the shared memory");
   }
   return {std::move(memory), std::move(request_bell), std::move(reply_bell)};
 }

@@ -47,8 +47,8 @@ struct Channel {
   Channel(Files files, int tcp_fd, End end);
 
   [[nodiscard]] Head& head() const { return *reinterpret_cast<Head*>(memory.bytes().data()); }
-  /// Gives back the pages of the requests' ring, although the other end may keep the memory. Replies stay readable.
-  void free_requests() const;
+  /// Gives pages back, although the other end may keep the memory. A client may still be reading its last reply.
+  void free_pages(bool keep_replies) const;
 
   Mapping memory;
   Socket request_bell;
@@ -64,9 +64,9 @@ Fd bind_invited_socket(const Invitation& invitation);
 /// Takes one message from it, and gives its files if it is the worker's.
 std::optional<Files> receive_files(const Fd& socket, const Invitation& invitation);
 
-/// The worker's socket, for all of its clients. None if Unix sockets are forbidden.
-Fd make_sharing_socket();
+/// The worker's socket for one client. Throws std::runtime_error.
+Fd connect_to_invited_socket(const Invitation& invitation);
 /// Makes the files, sends the client its own, and gives the rest. Throws std::runtime_error.
-Files share_files(const Fd& socket, const Invitation& invitation);
+Files send_files(const Fd& socket, const Invitation& invitation);
 
 }  // namespace dspark::transport::shm

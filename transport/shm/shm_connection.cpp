@@ -1,7 +1,7 @@
 // The worker's end. It copies each request from the shared ring into its seat, and only that copy is ever parsed.
 #include "transport/server/framer.hpp"
+#include "transport/shm/courier.hpp"
 #include "transport/shm/medium.hpp"
-#include "transport/shm/setup.hpp"
 
 namespace dspark::transport {
 namespace {
@@ -10,13 +10,13 @@ constexpr std::string_view kBrokenRing = "the peer broke the rules of the shared
 
 class ShmConnection final : public Connection {
  public:
-  ShmConnection(const GreetedPeer& peer, const ofl::Hello& asked, const Fd& sharing_socket)
+  ShmConnection(const GreetedPeer& peer, const ofl::Hello& asked, shm::Courier& courier)
       : Connection(Scheme::shm, peer.address),
         asked_(asked),
-        channel_(shm::share_files(sharing_socket, load<shm::Invitation>(bytes_of(asked.text))), peer.socket->fd(),
+        channel_(courier.share_files(*peer.socket, load<shm::Invitation>(bytes_of(asked.text))), peer.socket->fd(),
                  shm::Channel::End::worker),
         socket_(std::move(*peer.socket)) {}
-  ~ShmConnection() override { channel_.free_requests(); }
+  ~ShmConnection() override { channel_.free_pages(/*keep_replies=*/is_proven_); }
 
   [[nodiscard]] pollfd hangup_event() const override { return {socket_.fd(), POLLRDHUP, 0}; }
   [[nodiscard]] bool mid_frame() const override { return framer_.holds_bytes() || !framer_.unsent().empty(); }
@@ -92,11 +92,16 @@ class ShmAcceptor final : public Acceptor {
 
   std::unique_ptr<Connection> accept(const GreetedPeer& peer) override {
     if (!peer.hello || peer.hello->backend != ofl::Backend::shm) return nullptr;
-    return std::make_unique<ShmConnection>(peer, *peer.hello, sharing_socket_);
+    return std::make_unique<ShmConnection>(peer, *peer.hello, courier_);
+  }
+
+  std::vector<std::unique_ptr<Connection>> handle_events() override {
+    courier_.forget_delivered();
+    return {};
   }
 
  private:
-  Fd sharing_socket_ = shm::make_sharing_socket();
+  shm::Courier courier_;
 };
 
 }  // namespace

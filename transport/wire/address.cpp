@@ -45,6 +45,13 @@ SocketAddress SocketAddress::local_of(int socket) {
   return address;
 }
 
+SocketAddress SocketAddress::peer_of(int socket) {
+  SocketAddress address;
+  socklen_t size = sizeof address.storage_;
+  ::getpeername(socket, address.get(), &size);
+  return address;
+}
+
 socklen_t SocketAddress::size() const { return family() == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in); }
 
 Ip SocketAddress::ip() const {
@@ -104,11 +111,19 @@ std::vector<SocketAddress> HostPort::resolve() const {
   return addresses;
 }
 
+bool HostPort::is_loopback() const { return std::ranges::all_of(resolve(), &SocketAddress::is_loopback); }
+
 std::string HostPort::text() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
 }
 
 AllowList::AllowList(const std::vector<std::string>& networks) {
+  // Each new peer is compared with all of them.
+  constexpr std::size_t kMaxNetworks = 16'384;
+  if (networks.size() > kMaxNetworks) {
+    throw SettingError({"allow"}, fmt::format("there are {} networks to allow; merge them into {} or fewer",
+                                              networks.size(), kMaxNetworks));
+  }
   for (const std::string& text : networks) {
     const auto [address, length] = split_once(text, '/');
     const unsigned address_bits = address.find(':') == std::string_view::npos ? 32 : 128;

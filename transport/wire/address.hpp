@@ -20,6 +20,7 @@ class SocketAddress {
   SocketAddress() = default;
   explicit SocketAddress(const sockaddr* address);
   static SocketAddress local_of(int socket);
+  static SocketAddress peer_of(int socket);
 
   [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage_); }
   [[nodiscard]] sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage_); }
@@ -45,6 +46,8 @@ struct HostPort {
   static HostPort parse(std::string_view text);
   /// At least one address, or ConfigError.
   [[nodiscard]] std::vector<SocketAddress> resolve() const;
+  /// Whether all of those are.
+  [[nodiscard]] bool is_loopback() const;
   [[nodiscard]] std::string text() const;
 };
 
