@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import wire
+from support import needs, wire
 from support.children import child_pid, has_ended
 from support.fleet import Engine
 from support.monitor import get
@@ -240,3 +242,34 @@ def test_the_vllm_options_reach_a_pool_with_a_key_and_follow_its_weights(tmp_pat
         one.kill()
         with options.connect(spec, sampled=False) as client:
             assert client.status().detail == two.endpoint() and client.spec.geometry.max_slots == 2
+
+
+DUAL_STACK = """
+import sys
+import dsparkd
+from support.python_drafters import hash_function, geometry_of
+drafter = hash_function(geometry_of())
+with dsparkd.Worker(drafter, listen=sys.argv[1] + ":18620", allow=["::/0", "0.0.0.0/0"]):
+    with dsparkd.Client("two:18620") as client:
+        client.wait_ready(10)
+    with dsparkd.Client("one:18620") as client:
+        client.wait_ready(10)
+        assert "://one:18620" in client.status().detail, "it was taken for two workers"
+"""
+
+
+@pytest.mark.parametrize("address", ["192.0.2.1", "[2001:db8::1]"])
+def test_a_name_with_both_kinds_of_address_reaches_workers_in_either_family(address, tmp_path):
+    """In a network of its own, which has only a loopback interface."""
+    needs.ipv6_loopback()
+    (tmp_path / "hosts").write_text("192.0.2.1 one two\n2001:db8::1 one two\n192.0.2.2 two\n2001:db8::2 two\n")
+    script = """mount --bind "$0" /etc/hosts; ip link set lo up
+        for n in 1 2; do ip address add 192.0.2.$n/32 dev lo; ip address add 2001:db8::$n/128 dev lo nodad; done
+        RESOLV_MULTI=on exec "$@" """
+    alone = [*needs.mount_namespace(), "--net", "sh", "-ec", script, tmp_path / "hosts"]
+    subprocess.run([*alone, sys.executable, "-c", DUAL_STACK, address], timeout=PATIENCE_S, check=True)
+
+
+def test_a_list_of_endpoints_has_a_bound():
+    with pytest.raises(dsparkd.ConfigError, match="over 1024 endpoints"):
+        dsparkd.Client(["127.0.0.1:1"] * 1025)

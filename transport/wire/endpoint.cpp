@@ -65,6 +65,10 @@ Endpoint Endpoint::parse(std::string_view text) {
 }
 
 std::vector<std::string> split_endpoints(std::string_view list) {
+  constexpr std::ptrdiff_t kMaxEndpoints = 1024;
+  if (std::ranges::count(list, ',') >= kMaxEndpoints) {
+    throw ConfigError(fmt::format("there are over {} endpoints; give fewer, or one name for them all", kMaxEndpoints));
+  }
   std::vector<std::string> endpoints;
   do {
     const auto [first, rest] = split_once(list, ',');
@@ -79,15 +83,13 @@ std::vector<std::string> expand_endpoint(const std::string& endpoint) try {
   const std::string scheme = scheme_end == std::string::npos ? "" : endpoint.substr(0, scheme_end + 3);
   const std::string options = endpoint.substr(std::min(endpoint.find('?'), endpoint.size()));
   const std::vector<SocketAddress> addresses = Endpoint::parse(endpoint).worker.resolve();
-  // A worker may have an address in each family, and must not count twice.
-  for (const int family : {addresses.front().family(), addresses.back().family()}) {
-    std::set<std::string> workers;
-    for (const SocketAddress& address : addresses) {
-      if (address.family() == family) workers.insert(fmt::format("{}{}{}", scheme, address.text(), options));
-    }
-    if (workers.size() > 1) return {workers.begin(), workers.end()};
-  }
-  return {endpoint};
+  // One address in each family is one worker, and the dialer tries both.
+  const auto v6_count = std::ranges::count(addresses, AF_INET6, &SocketAddress::family);
+  if (v6_count <= 1 && std::ssize(addresses) - v6_count <= 1) return {endpoint};
+  // Nothing tells which addresses belong together, or in which family the workers listen.
+  std::set<std::string> workers;
+  for (const SocketAddress& address : addresses) workers.insert(scheme + address.text().append(options));
+  return {workers.begin(), workers.end()};
 } catch (const ConfigError&) {
   return {endpoint};
 }

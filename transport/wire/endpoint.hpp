@@ -29,7 +29,7 @@ struct Endpoint {
 
 /// Of a list with commas between them. Throws ConfigError if one is bad.
 std::vector<std::string> split_endpoints(std::string_view list);
-/// One endpoint for each address, if its name has several of one family. Otherwise, or if it has none, it stays.
+/// If its name has several addresses of one family, an endpoint for each address of either family. Otherwise itself.
 std::vector<std::string> expand_endpoint(const std::string& endpoint);
 
 }  // namespace dspark::transport
