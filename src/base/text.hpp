@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <cstddef>
@@ -14,6 +15,10 @@ namespace dspark {
 /// Untrusted bytes as one line of plain ASCII. Other bytes become \xNN, and so do those in `also_escaped`.
 std::string printable(std::string_view untrusted, std::string_view also_escaped = "");
 
+/// What the log and the program's output go through. UTF-8 text, tabs and line feeds stay. Whatever else could steer a
+/// terminal or reorder a line becomes \xNN. Each line but the first gets `indent`.
+std::string terminal_safe(std::string_view text, std::string_view indent = "");
+
 std::string errno_text(int code = errno);
 
 /// For messages: "64.1 MiB".
@@ -27,15 +32,11 @@ std::optional<T> parse_number(std::string_view text) {
   return error == std::errc{} && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
 
-/// Without the white space at either end, which includes the no-break spaces that text gets from web pages.
+/// Without the white space at either end.
 constexpr std::string_view trimmed(std::string_view text) {
-  for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
-    for (const std::string_view space : {" ", "\t", "\r", "\n", "\u00A0"}) {
-      if (text.starts_with(space)) text.remove_prefix(space.size());
-      if (text.ends_with(space)) text.remove_suffix(space.size());
-    }
-  }
-  return text;
+  constexpr std::string_view kSpaces = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
 }
 
 /// The text before and after the first `separator`. Without one, all of it comes before.

@@ -1,8 +1,10 @@
 """`dsparkd inspect`, and through it how a source and its target are found."""
 
+import functools
 import json
 import math
 import os
+import resource
 
 import pytest
 from support import checkpoint_edits as edits
@@ -65,6 +67,42 @@ def test_a_tilde_is_the_home_folder_and_a_file_is_not_a_folder():
 def test_a_target_that_cannot_lend_is_refused(edit, cause, tmp_path):
     edit(cases.Fixture("zlab_plain").copy_to(tmp_path) / "target")
     assert cause in inspect(tmp_path, "--target", tmp_path / "target")["error"]
+
+
+def _huge(name, filler, count):
+    def edit(folder):
+        (folder / name).write_text('{"x": [' + filler * count + "0]}")
+
+    return edit
+
+
+def _huge_header(folder):
+    header = b'{"x": [' + b"{}," * 13_000_000 + b"0]}"
+    (folder / edits.WEIGHTS).write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+def _many_shards(folder):
+    (folder / edits.INDEX).write_text(json.dumps({"weight_map": {str(each): str(each) for each in range(513)}}))
+
+
+@pytest.mark.release_only
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (_huge("config.json", "{},", 13_000_000), "over the limit of 16.0 MiB"),
+        (_huge("config.json", "{},", 5_000_000), "over 2000000 values"),
+        (_huge("target/config.json", "{},", 13_000_000), "over the limit of 16.0 MiB"),
+        (_huge("config.json", "9" * 400 + ",", 30_000), "too large for a double"),
+        (edits.sharded(_huge(edits.INDEX, "{},", 13_000_000)), "over 2000000 values"),
+        (_huge_header, "over 2000000 values"),
+        (edits.sharded(_many_shards), "over 512 shards"),
+        (edits.configure(note="\ud800"), "correct line 1"),
+    ],
+)
+def test_a_file_beyond_the_bounds_is_refused_in_little_memory(edit, cause, tmp_path):
+    edit(cases.Fixture("zlab_plain").copy_to(tmp_path))
+    cap = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (1 << 30, 1 << 30))
+    assert cause in inspect(tmp_path, "--target", tmp_path / "target", preexec_fn=cap)["error"]
 
 
 def test_a_hub_id_without_python_says_what_to_install():

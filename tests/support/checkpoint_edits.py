@@ -153,7 +153,7 @@ HARMLESS = {
     "default rope scaling": configure(rope_scaling={"rope_type": "default"}),
     "keys that only repeat": configure(dflash_config={"block_size": 7}, aux_hidden_state_layer_ids=[2, 10, 18, 26, 34]),
     "neutral values": configure(logit_scale=1, use_gemma_norm=False, final_logit_softcapping=0, is_causal=False),
-    "all that Python writes": configure(limits=[float("nan"), -float("inf"), 10**400], note='\ud800 \U0001f600 "NaN\\'),
+    "Python's NaN and Infinity": configure(limits=[float("nan"), -float("inf")], note='\U0001f600 "NaN\\'),
     "a confidence head that no key announces": configure("enable_confidence_head", "confidence_head_with_markov"),
     "a tensor for training only": tensor("verifier_norm.weight", lambda _: Stored("F4", [2], bytes(1))),
     "head type in capitals": configure(markov_head_type="Vanilla"),

@@ -46,7 +46,7 @@ std::map<std::string, Located> by_usual_name(const std::map<std::string, Located
 }  // namespace
 
 Checkpoint::Checkpoint(Source source) : source_(std::move(source)), folder_(source_.drafter, source_.download) {
-  const std::string text = folder_.config().text();
+  const std::string text = folder_.config().text(kMaxConfigBytes);
   config_ = folder_.config().blaming([&] { return parse_config(text); });
 }
 

@@ -8,7 +8,6 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "drafter/checkpoint/json.hpp"
 
 namespace dspark::checkpoint {
 
@@ -54,17 +53,20 @@ void File::read(std::uint64_t offset, MutableBytes to) const {
   }
 }
 
-std::string File::text() const {
-  if (size_ > kMaxJsonBytes) refuse(fmt::format("it has {} bytes, over the limit of {}", size_, kMaxJsonBytes));
+std::string File::text(std::size_t max_bytes) const {
+  if (size_ > max_bytes) {
+    refuse(fmt::format("it has {}, over the limit of {}; fetch it again", mib_text(size_), mib_text(max_bytes)));
+  }
   std::string text(size_, '\0');
   read(0, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
 void File::refuse(std::string_view reason) const {
-  // The reason may quote the file.
+  // The name may come from an index, and the reason may quote the file.
   constexpr std::size_t kMaxReasonBytes = 600;
-  throw ConfigError(fmt::format("{}: {}", path_.string(), printable(reason.substr(0, kMaxReasonBytes))));
+  const std::string shown = path_.parent_path() / printable(name());
+  throw ConfigError(fmt::format("{}: {}", shown, printable(reason.substr(0, kMaxReasonBytes))));
 }
 
 }  // namespace dspark::checkpoint

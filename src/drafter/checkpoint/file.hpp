@@ -21,8 +21,8 @@ class File {
   [[nodiscard]] std::uint64_t size() const { return size_; }
   /// Fails if the file has changed since it was opened.
   void read(std::uint64_t offset, MutableBytes to) const;
-  /// The whole of a JSON file.
-  [[nodiscard]] std::string text() const;
+  /// The whole file. A larger one is refused unread.
+  [[nodiscard]] std::string text(std::size_t max_bytes) const;
 
   [[noreturn]] void refuse(std::string_view reason) const;
   /// Runs a parser, which must not read the file, and puts the file's name in front of its refusal.

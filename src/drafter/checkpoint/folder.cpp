@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <ranges>
+#include <set>
 
 #include "base/text.hpp"
 #include "drafter/checkpoint/json.hpp"
@@ -16,6 +17,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
+/// Of a drafter, all of whose shards are opened. A target may have more.
+constexpr std::size_t kMaxShards = 512;
 
 /// A broken link counts, and so does whatever cannot be looked at. Opening them says why.
 bool is_there(const fs::path& path) {
@@ -44,12 +47,13 @@ std::string advice(const fs::path& folder, const std::string& file) {
   if (file == kConfigFile) {
     for (const fs::path& parent : {folder / "snapshots", folder}) {
       for (const fs::path& inner : entries_of(parent)) {
-        if (std::error_code ignored; fs::exists(inner / file, ignored)) return "; give " + inner.string();
+        if (std::error_code ignored; fs::exists(inner / file, ignored))
+          return "; give " + (parent / printable(inner.filename().string())).string();
       }
     }
   }
   for (const fs::path& entry : entries_of(folder)) {
-    const std::string name = entry.filename().string();
+    const std::string name = printable(entry.filename().string());
     if (name.ends_with(".gguf")) return fmt::format("; {} is in GGUF, so fetch the safetensors original", name);
     if (file != kWeightsFile) continue;
     if (name.starts_with("model-") && name.ends_with(".safetensors")) return fmt::format("; fetch {} too", kIndexFile);
@@ -126,7 +130,7 @@ const std::map<std::string, std::string>& Folder::shard_of_tensor() {
   if (!shard_of_tensor_.empty()) return shard_of_tensor_;
   if (!has(kWeightsFile) && has(kIndexFile)) {
     const File& index = open(kIndexFile);
-    const std::string text = index.text();
+    const std::string text = index.text(kMaxJsonBytes);
     shard_of_tensor_ = index.blaming([&] { return parse_shard_index(text); });
   } else {
     for (const auto& [tensor, stored] : tensors_in(kWeightsFile)) shard_of_tensor_[tensor] = kWeightsFile;
@@ -148,7 +152,12 @@ Located Folder::tensor(const std::string& name) {
 }
 
 std::map<std::string, Located> Folder::all_tensors() {
-  for (const auto& [tensor, shard] : shard_of_tensor()) tensors_in(shard);
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : shard_of_tensor()) shards.insert(shard);
+  if (shards.size() > kMaxShards) {
+    open(kIndexFile).refuse(fmt::format("it names over {} shards; save the drafter in fewer", kMaxShards));
+  }
+  for (const std::string& shard : shards) tensors_in(shard);
   std::map<std::string, Located> all;
   for (const auto& [shard, table] : tables_) {
     for (const auto& [tensor, stored] : table) {

@@ -14,6 +14,8 @@
 namespace dspark::checkpoint {
 
 inline constexpr const char* kConfigFile = "config.json";
+/// A config takes a few KiB, or a few MiB if it lists how each tensor is quantised.
+inline constexpr std::size_t kMaxConfigBytes = 16 << 20;
 
 struct HubFile {
   std::string repository;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "dspark/error.hpp"
 
@@ -12,60 +11,36 @@ namespace dspark::checkpoint {
 namespace {
 
 constexpr int kMaxDepth = 128;
-constexpr std::size_t kEscapeBytes = 6;
-constexpr unsigned kHighSurrogate = 0xD800, kLowSurrogate = 0xDC00;
-/// A whole number of more digits is beyond a double.
-constexpr std::size_t kMaxDigits = 308;
+/// Parsed, a value of 3 bytes can take 100. The index of the largest target has a few hundred thousand.
+constexpr int kMaxValues = 2'000'000;
 
-bool starts_with_surrogate(std::string_view text, unsigned half) {
-  unsigned code = 0;
-  if (text.size() < kEscapeBytes || !text.starts_with("\\u")) return false;
-  std::from_chars(text.data() + 2, text.data() + kEscapeBytes, code, 16);
-  return (code & 0xFC00U) == half;
+/// The length of the string that `text` starts with, quotes included.
+std::size_t string_bytes(std::string_view text) {
+  std::size_t at = 1;
+  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
+  return std::min(at + 1, text.size());
 }
 
-/// Copies the string that `text` starts with, and gives its length. A lone surrogate becomes U+FFFD.
-std::size_t copy_string(std::string_view text, std::string& to) {
-  to += '"';
-  for (std::size_t at = 1; at < text.size();) {
-    const std::string_view rest = text.substr(at);
-    const bool high = starts_with_surrogate(rest, kHighSurrogate);
-    const bool pair = high && starts_with_surrogate(rest.substr(kEscapeBytes), kLowSurrogate);
-    const bool lone = !pair && (high || starts_with_surrogate(rest, kLowSurrogate));
-    const std::size_t length = pair ? 2 * kEscapeBytes : lone ? kEscapeBytes : rest.front() == '\\' ? 2 : 1;
-    to += lone ? "\\ufffd" : rest.substr(0, length);
-    at += length;
-    if (rest.front() == '"') return at;
-  }
-  return text.size();
-}
-
-/// The length of a number at the start of `text` that Python can write and JSON's parsers refuse, or else 0.
-std::size_t unreadable_number(std::string_view text) {
-  for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-    if (text.starts_with(word)) return word.size();
-  }
-  const std::size_t length = std::min(text.find_first_not_of("-0123456789"), text.size());
-  return length > kMaxDigits ? length : 0;
-}
-
-/// Keeps every line where it is.
+/// Quotes the NaN and Infinity that Python writes, and checks the bounds before anything is built.
 std::string to_strict_json(std::string_view text, std::string_view what) {
+  constexpr std::array<std::string_view, 3> kNotNumbers = {"NaN", "Infinity", "-Infinity"};
   std::string strict;
-  for (int depth = 0; !text.empty();) {
+  for (int depth = 0, values = 0; !text.empty();) {
     const char next = text.front();
-    std::size_t length = next == '"' ? copy_string(text, strict) : unreadable_number(text);
-    if (length == 0) {
-      strict += next;
-      length = 1;
-    } else if (next != '"') {
-      strict += fmt::format("\"{}\"", text.substr(0, length));
-    }
+    const auto* word = std::ranges::find_if(kNotNumbers, [&](std::string_view each) { return text.starts_with(each); });
+    const bool is_word = word != kNotNumbers.end();
+    const std::string_view token = is_word ? *word : text.substr(0, next == '"' ? string_bytes(text) : 1);
+    is_word ? strict += fmt::format("\"{}\"", token) : strict += token;
+    text.remove_prefix(token.size());
+
+    const bool opens = next == '[' || next == '{';
     if (next == ']' || next == '}') --depth;
-    if ((next == '[' || next == '{') && ++depth > kMaxDepth) {
+    if (opens && ++depth > kMaxDepth) {
       throw ConfigError(fmt::format("{} is nested deeper than {} levels", what, kMaxDepth));
     }
-    text.remove_prefix(length);
+    if ((opens || next == ',') && ++values > kMaxValues) {
+      throw ConfigError(fmt::format("{} holds over {} values; fetch it again", what, kMaxValues));
+    }
   }
   return strict;
 }
@@ -83,7 +58,7 @@ Json parse_object(std::string_view text, std::string_view what) {
     const auto line = 1 + std::ranges::count(std::string_view(strict).substr(0, error.byte - 1), '\n');
     throw ConfigError(fmt::format("{} is not valid JSON; correct line {}, or the end of the line before", what, line));
   } catch (const Json::out_of_range&) {
-    throw ConfigError(fmt::format("{} holds a number that is too large", what));
+    throw ConfigError(fmt::format("{} holds a number that is too large for a double; remove it", what));
   }
 }
 

@@ -10,8 +10,8 @@ using Json = nlohmann::json;
 /// The safetensors format's own limit on a header. The index of the largest target takes a few tens of MB.
 inline constexpr std::size_t kMaxJsonBytes = 100'000'000;
 
-/// Reads whatever Python's `json` writes. NaN and the infinities become strings, which no reader takes for a number.
-/// Throws ConfigError, naming `what`, unless the text is an object that is shallow enough to copy and print.
+/// Python writes NaN and Infinity, which are not JSON. They become strings, which no reader takes for a number.
+/// Throws ConfigError, naming `what`, unless the text is an object that is small and shallow enough to copy and print.
 Json parse_object(std::string_view text, std::string_view what);
 
 /// Null if `object` is no object or lacks the key.

@@ -26,7 +26,7 @@ std::string name_of(const std::vector<std::string>& names, const std::string& us
 }  // namespace
 
 Target::Target(const std::string& source, Download download) : folder_(source, std::move(download)) {
-  const std::string text = folder_.config().text();
+  const std::string text = folder_.config().text(kMaxConfigBytes);
   config_ = folder_.config().blaming([&] { return parse_object(text, "it"); });
 }
 
