@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -291,6 +292,36 @@ def test_a_reload_with_other_weights_ends_the_session(mood):
         child_pid(worker, 2)
         eventually(lambda: status_of_step(session) == wire.NO_SESSION)
         assert wire.frame_status(session.hello()) == wire.IDENTITY_MISMATCH
+
+
+@pytest.mark.parametrize(
+    ("mode", "fault"), [("replace", "refuse to load"), ("replace", "exit when loaded"), ("beside", "exit when loaded")]
+)
+def test_a_reload_onto_a_broken_model_leaves_the_worker_waiting_for_a_good_one(mood, mode, fault):
+    with Worker(*MOODY, *METRICS, "--reload", mode) as worker, engine_with_two_slots(worker) as engine:
+        mood(fault)
+        worker.process.send_signal(signal.SIGHUP)
+        worker.wait_for_log("restarting the drafter|failed permanently", count=3)
+        assert [get(worker.ready["metrics_port"], page)[0] for page in ("/healthz", "/readyz")] == [200, 503]
+        mood("")
+        worker.process.send_signal(signal.SIGHUP)
+        check_windows_are_empty_and_refill(engine)
+
+        # The new model has worked, so from here on failures count again.
+        mood("refuse to load")
+        os.kill(int(re.findall(r"generation \d+, process (\d+)", worker.log)[-1]), signal.SIGKILL)
+        assert worker.wait() == 3
+
+
+def test_a_reload_that_is_sure_to_fail_keeps_the_child(tmp_path):
+    program = tmp_path / "child"
+    program.symlink_to(PLAIN[1].removeprefix("exec:"))
+    with Worker(f"--drafter=exec:{program}") as worker, Engine.on(worker) as engine:
+        program.unlink()
+        worker.process.send_signal(signal.SIGHUP)
+        worker.wait_for_log("the old one stays: cannot run")
+        engine.decode(2)
+        assert engine.stats()["generation"] == 1
 
 
 def test_an_idle_child_is_unloaded_until_the_next_hello():

@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 
 constexpr const char* kOutOfTurn = "it broke the child protocol: a line came out of turn";
 constexpr int kMaxFailedRestarts = 3;
-constexpr Duration kFirstBackoff = 250ms;
+constexpr Duration kFirstBackoff = 250ms, kLongestBackoff = 30s;
 /// For a child that has done nothing wrong to finish its call and clean up.
 constexpr Duration kGrace = 2s;
 /// For a child that is already dying, so that its own exit status is the one reported.
@@ -100,7 +100,7 @@ void Supervisor::keep_loaded() {
 }
 
 void Supervisor::run() {
-  int failed_restarts = 0;
+  std::int64_t failed_restarts = 0;
   while (!stopping_) {
     const auto [instance, ending, reason, settings] = run_child();
     const std::uint64_t number = instance ? instance->number : spawned_;
@@ -110,22 +110,29 @@ void Supervisor::run() {
     }
     if (stopping_ || !permanent_failure().empty()) return;
 
-    const bool failed = ending == Ending::fault && number > 1 && !(instance && has_worked(*instance));
-    failed_restarts = failed ? failed_restarts + 1 : 0;
-    if (failed_restarts == kMaxFailedRestarts) {
+    const bool worked = instance && has_worked(*instance);
+    failed_restarts = ending == Ending::fault && number > 1 && !worked ? failed_restarts + 1 : 0;
+    if (worked && number > last_before_reload_) last_before_reload_ = 0;
+    // A reload's model may simply be broken. A new worker would fail on it too, so this one waits for it to be mended.
+    if (failed_restarts >= kMaxFailedRestarts && last_before_reload_ == 0) {
       return give_up(fmt::format("{} restarts in a row failed, the last because {}", failed_restarts, reason));
     }
     if (ending == Ending::fault) ++restart_count_;
     if (ending == Ending::fault) log::error("restarting the drafter: {}", reason);
     if (ending == Ending::reload) log::info("reloading the drafter");
     if (ending == Ending::idle) log::info("unloaded the drafter until the next HELLO");
-    pause_until(ending == Ending::idle ? kNever : Clock::now() + kFirstBackoff * failed_restarts * failed_restarts,
-                ending == Ending::idle);
+    const Duration backoff =
+        kFirstBackoff * std::min(failed_restarts * failed_restarts, kLongestBackoff / kFirstBackoff);
+    pause_until(ending == Ending::idle ? kNever : Clock::now() + backoff, ending == Ending::idle);
   }
 }
 
+void Supervisor::take_reload_request() {
+  if (reload_asked_.exchange(false)) last_before_reload_ = spawned_;
+}
+
 Supervisor::Run Supervisor::run_child() {
-  reload_asked_ = false;
+  take_reload_request();
   unloaded_ = false;
   Run result;
   std::unique_ptr<Process> process;
@@ -174,7 +181,7 @@ std::string Supervisor::end_child(Process& process, Instance* instance, Duration
 }
 
 void Supervisor::replace_while_serving(std::unique_ptr<Process>& process, std::shared_ptr<Instance>& instance) {
-  reload_asked_ = false;
+  take_reload_request();
   log::info("loading a new drafter beside the one that serves");
   outgoing_ = {process.get(), instance.get()};
   try {
@@ -296,7 +303,9 @@ void Supervisor::log_errors(Process& process, std::uint64_t number) {
 }
 
 void Supervisor::pause_until(Time resume_at, bool until_wanted) {
-  const auto wanted = [&] { return until_wanted && Clock::now() < wanted_at_.load() + options_.idle_unload; };
+  const auto wanted = [&] {
+    return until_wanted ? Clock::now() < wanted_at_.load() + options_.idle_unload : reload_asked_.load();
+  };
   while (!stopping_ && !wanted() && wake_.wait_until(resume_at)) wake_.clear();
 }
 

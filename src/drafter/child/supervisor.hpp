@@ -101,6 +101,7 @@ class Supervisor {
 
   void run();
   void give_up(std::string reason);
+  void take_reload_request();
   /// From spawning one child until it has exited.
   Run run_child();
   /// Leaves the two as they are if the new child fails, or `process` null if the old one has failed too.
@@ -124,6 +125,8 @@ class Supervisor {
   ChildOptions options_;
   /// How many children have been spawned, which is the last one's generation.
   std::uint64_t spawned_ = 0;
+  /// The generation that the last reload was to replace, until a later one has worked. Else 0.
+  std::uint64_t last_before_reload_ = 0;
   Outgoing outgoing_;
   protocol::Offer first_offer_;
   std::promise<void> first_loaded_;
