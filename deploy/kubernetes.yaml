@@ -33,6 +33,8 @@ spec:
             - --drafter=dspark:/model
             - --threads=4
             - --metrics=0.0.0.0:18621
+            # Narrow this to your nodes, which send the probes, and your Prometheus.
+            - --metrics-allow=10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,169.254.0.0/16,127.0.0.1
           ports:
             - {name: drafts, containerPort: 18620}
             - {name: metrics, containerPort: 18621}

@@ -6,7 +6,7 @@ dspark_library(dspark_transport
     wire/address.cpp wire/endpoint.cpp wire/key_file.cpp wire/ofl.cpp wire/socket.cpp wire/tls.cpp
     server/admission.cpp server/framer.cpp server/greeting.cpp server/network_transport.cpp server/poller.cpp
     client/dialer.cpp client/handshake.cpp client/link.cpp
-  LINKS dspark_base OpenSSL::SSL)
+  LINKS dspark_base OpenSSL::SSL PkgConfig::sodium)
 
 # Each medium adds its own sources.
 dspark_add_folders()

@@ -126,6 +126,7 @@ def main() -> None:
         os.execl("scripts/roce-vm", "roce-vm", "--unless-device", sys.executable, str(ROOT / "bench/rdma/run.py"))
     host, device = os.environ["ROCE_ADDR"], os.environ["ROCE_DEV"]
     serve = ["serve", "--drafter=null", "--rdma=require", "--max-connections=2", "--log-level=error"]
+    serve.append(f"--allow={host}")
     with running(BUILD / "dsparkd", *serve, f"--listen={host}:0", f"--cpu={SERVER_CPU}") as worker:
         assert worker.stdout
         ready = json.loads(worker.stdout.readline())

@@ -33,9 +33,8 @@ struct ServerOptions {
   /// For a drafter that can restart: asked for /readyz, on the thread of the HTTP request.
   std::function<bool()> drafter_ready;
   /// With 1, a HELLO may take the session from whoever has it. With up to 64, each engine reserves some of the slots.
-  /// Left at its default, `network.max_connections` grows by one for each further engine.
   std::uint32_t max_engines = 1;
-  /// The networks that may reach `metrics`, in CIDR notation. Empty lets all in.
+  /// The networks that may reach `metrics`, in CIDR notation. It may be empty only on loopback.
   std::vector<std::string> metrics_allow = {};
 };
 

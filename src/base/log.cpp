@@ -84,10 +84,16 @@ bool is_debug() { return current_level.load(std::memory_order_relaxed) == Level:
 
 void write(Level level, std::string_view line) {
   if (level < current_level) return;
-  output().logger->log(kSpdlogLevels.at(static_cast<std::size_t>(level)), spdlog::string_view_t{line});
+  // Indented, a quoted line cannot pass for one of the log's own.
+  const std::string safe = terminal_safe(line, "  ");
+  output().logger->log(kSpdlogLevels.at(static_cast<std::size_t>(level)), spdlog::string_view_t{safe});
 }
 
-void pass_on(std::string_view text) { output().sink->write(text); }
+void pass_on(std::string text) {
+  // A progress bar redraws itself after a carriage return, which could as well hide a line.
+  std::ranges::replace(text, '\r', '\n');
+  output().sink->write(terminal_safe(text));
+}
 
 void flush() {
   output().sink->flushed.clear();

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "dspark/log.hpp"
@@ -17,8 +18,8 @@ std::string_view level_name();
 /// Costs one plain load, so the hot path may ask.
 bool is_debug();
 void write(Level level, std::string_view line);
-/// For another program's output: past the queue, and as it is. Unlike `write` it may wait, for 200 ms at most.
-void pass_on(std::string_view text);
+/// For another program's output: it skips the queue and gets no time. Unlike `write` it may wait, for 200 ms at most.
+void pass_on(std::string text);
 /// Waits, for a second at most, until the queued lines are out.
 void flush();
 

@@ -1,5 +1,4 @@
-#include <iostream>
-
+#include "cli/output.hpp"
 #include "cli/tool_command.hpp"
 #include "tools/reports.hpp"
 
@@ -10,7 +9,7 @@ class Bench final : public ToolCommand {
  public:
   int run() override {
     const tools::BenchReport report = tools::bench(target(), options_);
-    std::cout << (wants_json() ? to_json(report) + '\n' : to_text(report, !no_histogram_));
+    print(wants_json() ? to_json(report) + '\n' : to_text(report, !no_histogram_));
     return kExitOk;
   }
 

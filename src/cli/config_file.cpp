@@ -22,7 +22,7 @@ std::string read_text(const std::string& path) {
 
 std::string_view checked_text(std::string_view text, const std::string& path) {
   if (text.size() > kMaxFileBytes) throw ConfigError(path + " is over 1 MiB, so it is no config file; check --config");
-  if (text.find('\0') != std::string::npos) throw ConfigError(path + " is UTF-16 or not text; save it as UTF-8");
+  if (text.find('\0') != std::string::npos) throw ConfigError(path + " is not UTF-8 text; save it as that");
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   if (trimmed(text).empty()) throw ConfigError(path + " is empty; write the settings, or leave out --config");
   return text;
@@ -32,7 +32,6 @@ bool is_comment_or_empty(std::string_view text) { return text.empty() || text[0]
 
 /// Takes one value off the front of `rest`. A bare one ends at a comment or at one of `ends`.
 std::string take_value(std::string_view& rest, std::string_view ends) {
-  if (rest.starts_with("“") || rest.starts_with("‘")) throw ConfigError("it has curly quotes; use straight ones");
   if (rest.starts_with('"') || rest.starts_with('\'')) {
     const std::size_t close = rest.find(rest[0], 1);
     if (close == std::string_view::npos) throw ConfigError("a quote is not closed; close it on the same line");
@@ -100,13 +99,12 @@ void apply_config_file(const std::string& path, const FlagSets& flags, const std
 
 void apply_config_text(std::string_view contents, const std::string& path, const FlagSets& flags,
                        const std::set<const Flag*>& given) {
-  const std::string_view text = checked_text(contents, path);
-  const char line_end = text.find('\n') == std::string::npos ? '\r' : '\n';
   std::set<const Flag*> seen;
-  std::string_view rest = text;
+  std::string_view rest = checked_text(contents, path);
   for (int number = 1; !rest.empty(); ++number) {
-    const auto [line, after] = split_once(rest, line_end);
-    rest = after;
+    const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : rest.empty() ? 0 : 1);
     try {
       if (!is_comment_or_empty(trimmed(line))) apply_line(trimmed(line), flags, given, seen);
     } catch (const ConfigError& error) {

@@ -1,9 +1,9 @@
 #include "ops/doctor.hpp"
 
-#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
+#include "cli/output.hpp"
 #include "cli/spec_options.hpp"
 #include "drafter/checkpoint/checkpoint.hpp"
 #include "drafter/checkpoint/spec.hpp"
@@ -30,7 +30,7 @@ class Doctor final : public Command {
   void declare(Flags& flags) override {
     flags.text("address", "ADDRESS", address_, "Where the worker is to serve RDMA");
     declare_spec(flags, spec_);
-    flags.number("--max-connections", worker_.network.max_connections, "As for serve", 2, 128);
+    flags.number("--max-connections", worker_.network.max_connections, "As for serve", 2, transport::kMaxConnections);
     flags.number("--max-engines", worker_.max_engines, "As for serve", 1, worker::kMaxEngines);
     // For the worker's config file.
     flags.list(kListenFlags, "HOST:PORT", worker_.network.listen, "");
@@ -40,17 +40,17 @@ class Doctor final : public Command {
   }
 
   int run() override {
-    const std::uint32_t connections = server::completed(worker_).network.max_connections;
+    const std::uint32_t connections = transport::connection_limit(server::completed(worker_).network);
     const std::vector<ops::Finding> findings =
         ops::examine_machine(rdma_address(), transport::locked_bytes(worker::message_limits(geometry()), connections));
     nlohmann::ordered_json all = nlohmann::json::array();
     for (const auto& [subject, verdict, detail, fix] : findings) {
       all.push_back({{"subject", subject}, {"verdict", name_of(verdict)}, {"detail", detail}, {"fix", fix}});
       if (json_) continue;
-      std::cout << fmt::format("{:<5} {}: {}\n", name_of(verdict), subject, detail);
-      if (!fix.empty()) std::cout << fmt::format("      fix: {}\n", fix);
+      print(fmt::format("{:<5} {}: {}\n", name_of(verdict), subject, detail));
+      if (!fix.empty()) print(fmt::format("      fix: {}\n", fix));
     }
-    if (json_) std::cout << all.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
+    if (json_) print_json(all);
     return std::ranges::count(findings, ops::Finding::Verdict::fail, &ops::Finding::verdict) == 0 ? kExitOk
                                                                                                   : kExitBadConfig;
   }

@@ -61,9 +61,10 @@ class Flags {
   }
 
   template <typename T>
-  void number(std::string names, std::optional<T>& target, std::string help) {
+  void number(std::string names, std::optional<T>& target, std::string help, std::type_identity_t<T> lowest = 0,
+              std::type_identity_t<T> highest = std::numeric_limits<T>::max()) {
     add({std::move(names), "N", std::move(help),
-         [&target](const std::string& value) { target = number_between<T>(value, 0, std::numeric_limits<T>::max()); }});
+         [=, &target](const std::string& value) { target = number_between(value, lowest, highest); }});
   }
 
   /// The value is in `Unit`, may have a fraction, and is at most a day.

@@ -2,8 +2,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <iostream>
 
+#include "cli/output.hpp"
 #include "cli/tool_command.hpp"
 #include "tools/reports.hpp"
 
@@ -24,9 +24,9 @@ class Hammer final : public ToolCommand {
  public:
   int run() override {
     const tools::HammerReport report = tools::hammer(target(), options_);
-    std::cout << (wants_json() ? to_json(report) + '\n' : to_text(report));
+    print(wants_json() ? to_json(report) + '\n' : to_text(report));
     if (report.verdict == Verdict::worker_lost) {
-      std::cerr << "dsparkd: " << report.cause << '\n';
+      print_error(report.cause);
       return kExitBadConfig;
     }
     if (report.verdict == Verdict::clean) return kExitOk;

@@ -1,11 +1,11 @@
 #include <fmt/ranges.h>
 
-#include <iostream>
 #include <numeric>
 
 #include "base/text.hpp"
 #include "cli/command.hpp"
 #include "cli/hub.hpp"
+#include "cli/output.hpp"
 #include "cli/spec_options.hpp"
 #include "drafter/checkpoint/checkpoint.hpp"
 #include "drafter/checkpoint/spec.hpp"
@@ -15,10 +15,6 @@ namespace dspark::cli {
 namespace {
 
 using Summary = nlohmann::ordered_json;
-
-void print_json(const Summary& summary) {
-  std::cout << summary.dump(-1, ' ', false, Summary::error_handler_t::replace) << '\n';
-}
 
 Summary memory_of(const checkpoint::Config& config, const Geometry& geometry) {
   std::size_t in_matrices = 0;
@@ -41,7 +37,7 @@ Summary memory_of(const checkpoint::Config& config, const Geometry& geometry) {
 
 void print_text(const Summary& summary, const Geometry& geometry) {
   const auto line = [](std::string_view label, const std::string& text) {
-    std::cout << fmt::format("{:<11} {}\n", label, text);
+    print(fmt::format("{:<11} {}\n", label, text));
   };
   const Summary& memory = summary["memory"];
   const auto mib = [&](const char* key) { return mib_text(memory[key].get<std::size_t>()); };

@@ -3,13 +3,13 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
-#include <iostream>
 #include <list>
 
 #include "base/log.hpp"
 #include "base/setting_error.hpp"
 #include "cli/command.hpp"
 #include "cli/config_file.hpp"
+#include "cli/output.hpp"
 
 namespace dspark::cli {
 namespace {
@@ -56,7 +56,7 @@ class Subcommand {
   int fail(const std::string& message) {
     log::flush();
     command_->on_failure(message);
-    std::cerr << "dsparkd: " << message << '\n';
+    print_error(message);
     return kExitBadConfig;
   }
 
@@ -118,8 +118,8 @@ int run(int argc, char** argv) {
     return app.exit(help_or_version);
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
-    std::cerr << fmt::format("dsparkd: {}; see dsparkd {}--help\n", error.what(),
-                             chosen.empty() ? "" : chosen[0]->get_name() + " ");
+    print_error(
+        fmt::format("{}; see dsparkd {}--help", error.what(), chosen.empty() ? "" : chosen[0]->get_name() + " "));
     return kExitBadUsage;
   }
   for (Subcommand& subcommand : subcommands) {

@@ -1,5 +1,4 @@
-#include <iostream>
-
+#include "cli/output.hpp"
 #include "cli/tool_command.hpp"
 #include "tools/reports.hpp"
 
@@ -10,7 +9,7 @@ class Probe final : public ToolCommand {
  public:
   int run() override {
     const tools::ProbeReport report = tools::probe(target(), options_);
-    std::cout << (wants_json() ? to_json(report) + '\n' : to_text(report));
+    print(wants_json() ? to_json(report) + '\n' : to_text(report));
     return kExitOk;
   }
 

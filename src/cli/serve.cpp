@@ -1,7 +1,6 @@
 #include <sys/signalfd.h>
 
 #include <csignal>
-#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "base/log.hpp"
@@ -9,6 +8,7 @@
 #include "cli/command.hpp"
 #include "cli/drafter_choice.hpp"
 #include "cli/inject_option.hpp"
+#include "cli/output.hpp"
 #include "cli/systemd.hpp"
 #include "dspark/server.hpp"
 #include "protocol/spec_json.hpp"
@@ -27,10 +27,6 @@ using std::chrono::milliseconds;
 /// Well within any systemd watchdog or --idle-unload that makes sense.
 constexpr Duration kTick = 250ms;
 
-void print_line(const nlohmann::ordered_json& line) {
-  std::cout << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl;
-}
-
 /// Loading a model can take minutes, and there is nothing to finish yet. A child's group dies with the worker.
 void exit_at_once_on_signals() {
   for (const int stop : {SIGTERM, SIGINT}) std::ignore = std::signal(stop, [](int) { std::_Exit(kExitOk); });
@@ -45,7 +41,16 @@ Fd queue_signals() {
   return checked_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd");
 }
 
-void serve_until_stopped(const Fd& signals, const Server& server, child::Supervisor* supervisor) {
+/// What can be told without loading the model is checked first, while the old child can still be kept.
+void reload(const DrafterChoice& choice, child::Supervisor& supervisor) try {
+  std::ignore = choice.check(supervisor.options().reload_beside);
+  supervisor.reload();
+} catch (const std::exception& error) {
+  log::error("the new drafter did not load, so the old one stays: {}", error.what());
+}
+
+void serve_until_stopped(const Fd& signals, const Server& server, const DrafterChoice& choice,
+                         child::Supervisor* supervisor) {
   const bool watched = systemd_is_watching();
   for (;;) {
     pollfd signalled{signals.get(), POLLIN, 0};
@@ -57,7 +62,7 @@ void serve_until_stopped(const Fd& signals, const Server& server, child::Supervi
     if (::read(signals.get(), &signal, sizeof signal) != sizeof signal) continue;
     if (signal.ssi_signo != SIGHUP) return;
     if (supervisor != nullptr) {
-      supervisor->reload();
+      reload(choice, *supervisor);
     } else {
       log::warn("SIGHUP reloads only a drafter in a child process; restart the worker to load another model");
     }
@@ -90,7 +95,8 @@ class Serve final : public Command {
     flags.duration<milliseconds>("--step-timeout-ms", options_.step_timeout, "When a drafter counts as hung", 1);
     flags.text("--status-file", "PATH", options_.status_file, "Write STATS here every 5 s");
     flags.text("--metrics", "HOST:PORT", options_.metrics, "Serve /metrics, /healthz and /readyz");
-    flags.list("--metrics-allow", "CIDR", options_.metrics_allow, "Who may reach that port; repeatable [all]");
+    flags.list("--metrics-allow", "CIDR", options_.metrics_allow,
+               "Who may reach that port; repeatable. Needed off loopback");
     flags.add({"--inject", "FAULT", fmt::format("For testing clients; repeatable: {}", kFaultForms),
                [this](const std::string& value) {
                  for (const std::string& fault : split_list(value)) add_fault(fault, options_.faults);
@@ -114,7 +120,7 @@ class Serve final : public Command {
     const std::optional<Spec> known = drafter_.check(reload_beside_);
     known ? check_with(*known) : worker::check_spec(drafter_.most_lenient_spec(), options_.max_engines);
     if (check_only_) {
-      print_line({{"valid", true}});
+      print_json({{"valid", true}});
       return kExitOk;
     }
     options_.on_drafter_dead = server::exit_for_failed_drafter;
@@ -127,16 +133,16 @@ class Serve final : public Command {
     nlohmann::ordered_json ready = {{"ready", true}, {"port", server.port()}, {"endpoints", server.endpoints()}};
     if (server.metrics_port() != 0) ready["metrics_port"] = server.metrics_port();
     ready["spec"] = spec;
-    print_line(ready);
+    print_json(ready);
     notify_systemd("READY=1");
-    serve_until_stopped(signals, server, supervisor);
+    serve_until_stopped(signals, server, drafter_, supervisor);
     notify_systemd("STOPPING=1");
     server.drain(std::chrono::ceil<milliseconds>(drain_timeout_));
     return kExitOk;
   }
 
   void on_failure(std::string_view message) override {
-    print_line({{check_only_ ? "valid" : "ready", false}, {"error", {{"kind", "config"}, {"message", message}}}});
+    print_json({{check_only_ ? "valid" : "ready", false}, {"error", {{"kind", "config"}, {"message", message}}}});
   }
 
  private:
@@ -144,14 +150,14 @@ class Serve final : public Command {
     worker::check_spec(spec, options_.max_engines);
     // A worker that is about to be replaced has the memory now.
     if (check_only_) return;
-    const std::uint32_t connections = server::completed(options_).network.max_connections;
+    const std::uint32_t connections = transport::connection_limit(options_.network, options_.max_engines);
     require_room_for_arena(transport::locked_bytes(worker::message_limits(spec.geometry), connections));
   }
 
   void declare_network(Flags& flags) {
     NetworkOptions& network = options_.network;
     flags.list(kListenFlags, "HOST:PORT", network.listen, "Repeatable; port 0 picks one");
-    flags.list("--allow", "CIDR", network.allow, "Who may connect; repeatable. A wildcard address needs it, or a key");
+    flags.list("--allow", "CIDR", network.allow, "Who may connect; repeatable. Off loopback, give this or a key");
     flags.text("--key-file", "PATH", network.key_file, "A shared secret; peers without it are not served");
     flags.choice("--rdma", network.rdma, rdma_uses(), "auto serves TCP alone where there is no device");
     flags.text("--rdma-device", "NAME", network.rdma_device, "The device that must carry the listen address");
@@ -162,7 +168,7 @@ class Serve final : public Command {
                  {{"auto", TcpIo::automatic}, {"uring", TcpIo::uring}, {"sockets", TcpIo::sockets}},
                  "auto takes io_uring from 11 connections on, where it is faster");
     flags.number("--max-connections", network.max_connections,
-                 "Admitted at once, 2 to 128; the default grows with --max-engines");
+                 "Admitted at once, 2 to 128 [3 more than --max-engines]");
     flags.duration<milliseconds>("--spin-ms", network.spin, "How long to poll after a request before sleeping");
   }
 

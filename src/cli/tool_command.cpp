@@ -1,9 +1,7 @@
 #include "cli/tool_command.hpp"
 
-#include <iostream>
-
+#include "cli/output.hpp"
 #include "cli/spec_options.hpp"
-#include "tools/reports.hpp"
 #include "transport/wire/address.hpp"
 
 namespace dspark::cli {
@@ -22,7 +20,7 @@ void ToolCommand::declare(Flags& flags) {
 }
 
 void ToolCommand::on_failure(std::string_view message) {
-  if (json_) std::cout << tools::error_json(message) << '\n';
+  if (json_) print_json({{"error", message}});
 }
 
 tools::Target ToolCommand::target() const {

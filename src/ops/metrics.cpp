@@ -18,11 +18,12 @@ std::string single(std::string_view name, std::string_view type, std::string_vie
   return heading(name, type, help) + fmt::format("dsparkd_{} {}\n", name, value);
 }
 
-/// For text that is not our own.
+/// For text that is not our own. Different texts give different values, or two series would become one.
 std::string label_value(std::string_view untrusted) {
-  std::string text = printable(untrusted, "\"");
-  std::ranges::replace(text, '\\', '/');
-  return text;
+  std::string value;
+  // The text format wants each backslash doubled.
+  for (const char each : printable(untrusted, R"("\)")) value.append(each == '\\' ? 2 : 1, each);
+  return value;
 }
 
 std::string step_times(const Histogram& worker_us) {

@@ -13,12 +13,19 @@ ServerOptions completed(ServerOptions options) {
     throw SettingError({"max_engines"},
                        fmt::format("max_engines is {}; give 1 to {}", options.max_engines, worker::kMaxEngines));
   }
-  std::uint32_t& connections = options.network.max_connections;
-  if (connections == NetworkOptions{}.max_connections) connections += options.max_engines - 1;
+  const std::uint32_t connections = transport::connection_limit(options.network, options.max_engines);
+  options.network.max_connections = connections;
   if (options.max_engines > 1 && connections <= options.max_engines) {
     throw SettingError({"max_connections", "max_engines"},
                        fmt::format("{} connections leave no room beside {} engines; give more, or leave it out",
                                    connections, options.max_engines));
+  }
+  if (!options.metrics.empty() && options.metrics_allow.empty() &&
+      !transport::HostPort::parse(options.metrics).is_loopback()) {
+    throw SettingError({"metrics_allow"},
+                       fmt::format("anyone who can reach {} could read the metrics, which no key covers; name the "
+                                   "networks to allow",
+                                   options.metrics));
   }
   return options;
 }

@@ -79,8 +79,8 @@ class Decoders {
 };
 
 template <typename TakeSample>
-BenchReport::Result measure(Shape shape, const Geometry& geometry, const BenchOptions& options,
-                            TakeSample take_sample) {
+BenchReport::Result measure(Shape shape, const std::string& endpoint, const Geometry& geometry,
+                            const BenchOptions& options, TakeSample take_sample) {
   ProgressLine progress;
   std::vector<Duration> total;
   std::vector<Duration> worker;
@@ -98,8 +98,12 @@ BenchReport::Result measure(Shape shape, const Geometry& geometry, const BenchOp
     worker.push_back(*sample.worker);
     rest.push_back(sample.total - *sample.worker);
   }
-  return {shape, shape.requests * shape.rows * geometry.row_bytes(), Latency(std::move(total)),
-          Latency(std::move(worker)), Latency(std::move(rest))};
+  return {shape,
+          endpoint,
+          shape.requests * shape.rows * geometry.row_bytes(),
+          Latency(std::move(total)),
+          Latency(std::move(worker)),
+          Latency(std::move(rest))};
 }
 
 }  // namespace
@@ -119,7 +123,7 @@ BenchReport bench(Target target, const BenchOptions& options) {
   {
     // The client would keep trying until the timeout, where this says at once that nobody is there.
     BareConnection connection(target);
-    report.endpoint = connection.connect();
+    connection.connect();
     target.spec = session_spec(target.given, connection.ask_offer());
   }
   const Geometry& geometry = target.spec.geometry;
@@ -129,15 +133,15 @@ BenchReport bench(Target target, const BenchOptions& options) {
   for (const Shape shape : shapes) {
     if (shape.requests == 0) {
       BareConnection connection(target);
-      connection.connect();
-      report.results.push_back(measure(shape, geometry, options, [&] { return Sample{connection.ping()}; }));
+      const std::string endpoint = connection.connect();
+      report.results.push_back(measure(shape, endpoint, geometry, options, [&] { return Sample{connection.ping()}; }));
       continue;
     }
     Client client(target.client_options("dsparkd-bench"));
-    await_session(client, target.timeout);
+    const std::string endpoint = await_session(client, target.timeout);
     for (std::uint32_t slot = 0; slot < shape.requests; ++slot) client.admit(slot);
     Decoders decoders(client, target, shape);
-    report.results.push_back(measure(shape, geometry, options, [&] { return decoders.round(); }));
+    report.results.push_back(measure(shape, endpoint, geometry, options, [&] { return decoders.round(); }));
   }
   return report;
 }

@@ -30,6 +30,8 @@ struct BenchOptions {
 struct BenchReport {
   struct Result {
     Shape shape;
+    /// The one that was timed. Each shape connects anew, and a bare endpoint may get another transport each time.
+    std::string endpoint;
     std::size_t row_bytes = 0;
     Latency total;
     /// As the worker reports it, and what that leaves of each round. Both are empty for a PING.
@@ -37,7 +39,6 @@ struct BenchReport {
     Latency rest;
   };
 
-  std::string endpoint;
   std::vector<Result> results;
 };
 

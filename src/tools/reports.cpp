@@ -65,6 +65,15 @@ std::string offer_text(const protocol::Offer& offer) {
                             offer.accepts_smaller_window ? " smaller-windows" : "");
 }
 
+/// The endpoint that was timed, or each shape's if they differ.
+std::string timed_endpoints(const BenchReport& report, std::string_view separator) {
+  const std::string& first = report.results.front().endpoint;
+  if (std::ranges::all_of(report.results, [&](const auto& result) { return result.endpoint == first; })) return first;
+  std::vector<std::string> each;
+  for (const BenchReport::Result& result : report.results) each.push_back(result.shape.name() + ": " + result.endpoint);
+  return fmt::format("{}", fmt::join(each, separator));
+}
+
 std::string_view name_of(HammerReport::Verdict verdict) {
   return std::array{"clean", "corrupt", "bad_baseline", "worker_lost"}.at(static_cast<std::size_t>(verdict));
 }
@@ -93,7 +102,7 @@ std::string to_json(const ProbeReport& report) {
 }
 
 std::string to_text(const BenchReport& report, bool with_histograms) {
-  std::string text = fmt::format("{}\n\n{:<8} {:>9}  {:<6}", report.endpoint, "shape", "bytes", "in us");
+  std::string text = fmt::format("{}\n\n{:<8} {:>9}  {:<6}", timed_endpoints(report, "\n"), "shape", "bytes", "in us");
   for (const auto& [name, fraction] : kQuantiles) text += fmt::format(" {:>9}", name);
   text += '\n';
   for (const BenchReport::Result& result : report.results) {
@@ -117,6 +126,7 @@ std::string to_json(const BenchReport& report) {
       histogram.push_back({{"below_us", below_us}, {"count", count}});
     }
     shapes.push_back({{"shape", result.shape.name()},
+                      {"endpoint", result.endpoint},
                       {"bytes", result.row_bytes},
                       {"rounds", result.total.count()},
                       {"total_us", quantiles_json(result.total)},
@@ -124,7 +134,7 @@ std::string to_json(const BenchReport& report) {
                       {"rest_us", quantiles_json(result.rest)},
                       {"histogram", histogram}});
   }
-  return dump({{"endpoint", report.endpoint}, {"shapes", shapes}});
+  return dump({{"endpoint", timed_endpoints(report, "; ")}, {"shapes", shapes}});
 }
 
 std::string to_text(const HammerReport& report) {
@@ -151,7 +161,5 @@ std::string to_json(const HammerReport& report) {
   }
   return dump(json);
 }
-
-std::string error_json(std::string_view message) { return dump({{"error", message}}); }
 
 }  // namespace dspark::tools

@@ -14,6 +14,5 @@ std::string to_text(const HammerReport& report);
 std::string to_json(const ProbeReport& report);
 std::string to_json(const BenchReport& report);
 std::string to_json(const HammerReport& report);
-std::string error_json(std::string_view message);
 
 }  // namespace dspark::tools

@@ -56,6 +56,11 @@ def refusal(*flags):
         ("--name " + "n" * 41, "shorten"),
         ("--listen 0.0.0.0:0", "--allow"),
         ("--listen [::]:0", "--allow"),
+        ("--check --listen 192.0.2.1:0", "(see --key-file, --allow)"),
+        ("--check --listen [2001:db8::1]:0", "(see --key-file, --allow)"),
+        ("--check --metrics 0.0.0.0:0", "--metrics-allow"),
+        ("--check --metrics 192.0.2.1:0 --allow 192.0.2.2", "--metrics-allow"),
+        ("--max-engines 4 --max-connections 4", "leave no room"),
         ("--listen 127.0.0.1", "HOST:PORT"),
         ("--listen 127.0.0.1:65536", "HOST:PORT"),
         ("--allow 127.0.0.1/33", "--allow"),
@@ -70,6 +75,13 @@ def refusal(*flags):
 )
 def test_bad_configuration_is_one_line_and_status_1(flags, cause):
     assert cause in refusal(*flags.split())
+
+
+@pytest.mark.parametrize("guard", ["--allow=127.0.0.1", "--key-file=key"])
+def test_off_loopback_a_key_or_a_list_of_networks_will_do(guard, tmp_path):
+    (tmp_path / "key").write_text("3" * 64)
+    flags = ["--listen=0.0.0.0:0", guard, "--metrics=0.0.0.0:0", "--metrics-allow=127.0.0.1"]
+    assert json.loads(run("serve", "--check", *flags, cwd=tmp_path).stdout) == {"valid": True}
 
 
 def test_a_port_in_use_is_named():

@@ -1,11 +1,15 @@
 """probe, bench and hammer, run as users run them."""
 
 import contextlib
+import itertools
 import json
 import os
 import pty
+import select
 import socket
+import socketserver
 import subprocess
+import threading
 import time
 
 import pytest
@@ -142,6 +146,37 @@ def test_bench_draws_a_histogram_and_shows_progress_on_a_terminal(worker):
     assert b"2x2: round 1 of 3" in shown
     assert "p99.9" in text
     assert "#" * 40 in text
+
+
+@contextlib.contextmanager
+def relay(worker, dropped):
+    """Gives a port that leads to the worker, but closes the connections whose numbers are in `dropped`."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            if next(numbers) in dropped:
+                return
+            with socket.create_connection(("127.0.0.1", worker.port)) as far, contextlib.suppress(ConnectionError):
+                other = {self.request: far, far: self.request}
+                while piece := (source := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    other[source].sendall(piece)
+
+    numbers = itertools.count()
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
+def test_bench_names_the_transports_that_it_timed(worker):
+    """It connects once for the spec and once for each shape. A bare endpoint tries shm:// first each time."""
+    with relay(worker, dropped={0}) as port:
+        assert tool("bench", f"127.0.0.1:{port}", "--shapes=1x1", "--rounds=2")["endpoint"] == f"shm://127.0.0.1:{port}"
+    with relay(worker, dropped={1}) as port:
+        text = run(*arguments("bench", f"127.0.0.1:{port}", "--shapes=ping,1x1", "--rounds=2")).stdout
+    assert [line.split("://")[0] for line in text.splitlines()[:2]] == ["ping: o1tcp", "1x1: shm"]
 
 
 def test_bench_gives_no_figures_for_rounds_that_failed():

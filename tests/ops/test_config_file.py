@@ -9,8 +9,9 @@ AS_PEOPLE_SAVE_IT = {
     "plain": PLAIN,
     "notepad": "\ufeff" + PLAIN.replace("\n", "\r\n").rstrip(),
     "carriage-returns": PLAIN.replace("\n", "\r"),
+    "mixed-line-ends": PLAIN.replace("\n", "\r", 1).replace("\n", "\r\n", 1),
     "comments": "# a = b\n\n; c\n" + PLAIN.replace("\n", " # why\n"),
-    "spaces": "\tname=rack four  \n  taps =\t1, 2\nnum-spec\u00a0=\u00a04\n",
+    "spaces": "\tname=rack four  \n  taps =\t1, 2\nnum-spec =  4\n",
     "toml": 'name = "rack four" # "x"\ntaps = [1, 2,]\nnum_spec = 4\nno_rdma = false\n',
     "shell": "NAME='rack four'\nTAPS=\"1,2\"\nNUM_SPEC=4\nNO_RDMA=Yes\n",
     "flags": "--name=rack four\n--taps=1,2\n--num-spec=4\n",
@@ -66,9 +67,9 @@ def test_a_repeatable_key_takes_lines_and_lists(path):
         (b"window = 8\nWINDOW = 9", ":2: WINDOW is set twice"),
         (b'name = "a', ":1: a quote is not closed"),
         (b'name = "a" b', ":1: text follows the value"),
-        ("name = “a”".encode(), ":1: it has curly quotes"),
+        ("window\u00a0= 8".encode(), r":1: unknown key 'window\xc2\xa0'"),
         (b"taps = [1,\n2]", ":1: a list is not closed"),
-        (PLAIN.encode("utf-16"), " is UTF-16"),
+        (PLAIN.encode("utf-16"), " is not UTF-8"),
         (b"\xef\xbb\xbf\r\n", " is empty"),
         pytest.param(b"#" * (2 << 20), " is over 1 MiB", id="huge"),
     ],
@@ -78,6 +79,15 @@ def test_a_mistake_is_named_with_its_line(path, content, message):
     result = run("serve", "--listen", "127.0.0.1:0", "--config", path)
     assert result.returncode == 1
     assert f"{path}{message}" in json.loads(result.stdout)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("listen = 127.0.0.1:0", "give 1 to 256"), ("allow = ::1", "16384 or fewer"), ("metrics-allow = ::1", "16384")],
+)
+def test_a_list_without_end_is_refused(path, line, cause):
+    path.write_text(f"{line}\n" * 40_000)
+    assert cause in run("serve", "--check", "--config", path).stderr
 
 
 @pytest.mark.parametrize(("name", "cause"), [("missing", "No such file"), (".", "Is a directory")])

@@ -80,7 +80,7 @@ def test_it_carries_its_types(home):
 
 # Serves with the `dsparkd` on the path at $1, and hammers that with the scheme $2.
 SERVE_AND_HAMMER = """
-dsparkd serve --listen "$1:18620" --max-connections 2 --hidden 64 >ready & worker=$!
+dsparkd serve --listen "$1:18620" --allow "$1" --max-connections 2 --hidden 64 >ready & worker=$!
 trap 'kill $worker' EXIT
 until [ -s ready ]; do kill -0 $worker; sleep 0.1; done
 dsparkd hammer "$2$1:18620?bind=$1" --hidden 64 --expect hash --skip idle --rounds 5 --timeout-ms 60000 --json

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from support import python_drafters as drafters
 from support import wire
-from support.monitor import get
+from support.monitor import get, scrape
 from support.streams import framed
 from support.worker import DSPARKD, PATIENCE_S, SMALL, eventually
 
@@ -195,6 +195,17 @@ def test_figures_are_published_until_the_worker_closes(tmp_path):
         worker.stats()
 
 
+def test_different_figures_never_share_a_series():
+    names = ['a"', r"a\x22", "a/x22", "a\\", "a/", "é", r"\xc3\xa9", "a\n"]
+    drafter = Recorder()
+    drafter.stats = lambda: {name: number for number, name in enumerate(names)}
+    with dsparkd.Worker(drafter, metrics="127.0.0.1:0") as worker:
+        eventually(lambda: names[0] in worker.stats())
+        figures = {name: value for name, value in scrape(worker.metrics_port).items() if "drafter_figure" in name}
+    assert sorted(figures.values()) == list(range(len(names)))
+    assert all(re.fullmatch(r'\w+{name="([^"\\]|\\\\)*"}', name) for name in figures)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -202,6 +213,8 @@ def test_figures_are_published_until_the_worker_closes(tmp_path):
         (lambda: dsparkd.Worker(drafters.Moody.__new__(drafters.Moody)), "has no spec"),
         (lambda: dsparkd.Worker(drafters.Moody(dsparkd.Geometry(max_slots=2**31 - 1))), "from 1 to 256"),
         (lambda: dsparkd.Worker(Recorder(), listen="nonsense"), "nonsense"),
+        (lambda: dsparkd.Worker(Recorder(), listen="192.0.2.1:0"), "give it a key"),
+        (lambda: dsparkd.Worker(Recorder(), max_engines=4, max_connections=4), "leave no room"),
         (lambda: dsparkd.Worker(Recorder(), rdma="yes"), "give one of auto, require, off"),
         (lambda: dsparkd.Worker(Recorder(), spin_ms=float("nan")), "spin_ms is nan"),
         (lambda: dsparkd.Worker(Recorder(), cpu=-1), "cpu is -1"),

@@ -6,7 +6,7 @@ import re
 import subprocess
 
 from support import wire
-from support.worker import BUILD, PATIENCE_S, Worker, eventually, run
+from support.worker import BUILD, PATIENCE_S, Worker, eventually, listen_flags, run
 
 HOST, DEVICE, GID_INDEX = (os.environ[f"ROCE_{name}"] for name in ("ADDR", "DEV", "GID_INDEX"))
 SCHEMES = ["o1rdma", "rdma"]
@@ -26,7 +26,7 @@ def schemes_of(worker):
 
 
 def refusal_to_start(*flags, host=HOST):
-    done = run("serve", "--listen", f"{host}:0", "--max-connections", 2, *flags)
+    done = run("serve", *listen_flags(host, 0, flags), "--max-connections", 2, *flags)
     assert done.returncode == 1, done.stderr
     return json.loads(done.stdout)["error"]["message"]
 

@@ -37,6 +37,13 @@ def eventually(condition, timeout=PATIENCE_S):
     return value
 
 
+def listen_flags(host, port=0, flags=()):
+    """Off loopback they allow this machine's own addresses, unless `flags` already say who may connect."""
+    is_settled = host.startswith("127.") or any(str(flag).startswith(("--allow", "--key-file")) for flag in flags)
+    own = [host.strip("[]"), os.environ.get("ROCE_ADDR", "127.0.0.1")]
+    return ["--listen", f"{host}:{port}", *([] if is_settled else ["--allow", ",".join(own)])]
+
+
 class Worker:
     """A `dsparkd serve` that is ready. Leaving its `with` block stops it, and checks that it exits with 0.
 
@@ -49,7 +56,8 @@ class Worker:
         self._expects_clean_exit = True
         shape = geometry.flags() if geometry else []
         # A short spin takes the data thread through both polling and sleeping, and leaves the cores to other tests.
-        command = [*prefix, DSPARKD, "serve", "--listen", f"{host}:{port}", "--spin-ms", "2", *shape, *map(str, flags)]
+        command = [*prefix, DSPARKD, "serve", *listen_flags(host, port, flags), "--spin-ms", "2", *shape]
+        command += map(str, flags)
         self.process = subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options})
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()

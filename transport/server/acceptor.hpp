@@ -4,11 +4,19 @@
 #include <optional>
 #include <vector>
 
+#include "dspark/network.hpp"
 #include "transport/server/connection.hpp"
 #include "transport/wire/ofl.hpp"
 #include "transport/wire/socket.hpp"
 
 namespace dspark::transport {
+
+inline constexpr std::uint32_t kMaxConnections = 128;
+
+/// `max_connections`, or by default one for each engine and three for tools and newcomers.
+inline std::uint32_t connection_limit(const NetworkOptions& options, std::uint32_t engines = 1) {
+  return options.max_connections.value_or(engines + 3);
+}
 
 /// A peer that has sent a valid greeting to the TCP port.
 struct GreetedPeer {

@@ -9,30 +9,32 @@
 namespace dspark::transport {
 namespace {
 
-constexpr std::uint32_t kMaxConnections = 128;
+constexpr std::size_t kMaxListenAddresses = 256;
 
 std::size_t buffer_bytes(std::uint32_t limit_bytes) { return round_up(limit_bytes + Seat::kSpareBytes, page_bytes()); }
 
 NetworkOptions validated(NetworkOptions options) {
-  if (options.max_connections < 2 || options.max_connections > kMaxConnections) {
+  const std::uint32_t connections = connection_limit(options);
+  if (connections < 2 || connections > kMaxConnections) {
     throw SettingError(
         {"max_connections"},
         fmt::format("max_connections is {}; give 2 to {}, so that a newcomer always finds room beside the engine",
-                    options.max_connections, kMaxConnections));
+                    connections, kMaxConnections));
   }
   if (options.service_level > kMaxServiceLevel) {
     throw SettingError({"service_level"},
                        fmt::format("service_level is {}; give 0 to {}", options.service_level, kMaxServiceLevel));
   }
-  if (options.listen.empty()) throw SettingError({"listen"}, "there is no address to listen on; give a HOST:PORT");
+  if (options.listen.empty() || options.listen.size() > kMaxListenAddresses) {
+    throw SettingError({"listen"}, fmt::format("there are {} addresses to listen on; give 1 to {}",
+                                               options.listen.size(), kMaxListenAddresses));
+  }
   for (const std::string& text : options.listen) {
-    for (const SocketAddress& address : HostPort::parse(text).resolve()) {
-      if (!address.is_wildcard() || !options.allow.empty() || !options.key_file.empty()) continue;
-      throw SettingError({"listen", "allow"},
-                         fmt::format("{} is open to every network and the protocol has no authentication; "
-                                     "listen on one address, name the networks to allow, or give a key",
-                                     text));
-    }
+    if (HostPort::parse(text).is_loopback() || !options.allow.empty() || !options.key_file.empty()) continue;
+    throw SettingError({"key_file", "allow"},
+                       fmt::format("anyone who can reach {} could use this worker; give it a key, made with "
+                                   "`openssl rand -hex 32`, or name the networks to allow",
+                                   text));
   }
   return options;
 }
@@ -81,7 +83,7 @@ void check_options(const NetworkOptions& options) {
   }
 }
 
-std::size_t locked_bytes(MessageLimits limits, std::uint32_t max_connections) {
+std::size_t locked_bytes(MessageLimits limits, std::size_t max_connections) {
   return max_connections * (buffer_bytes(limits.request_bytes) + buffer_bytes(limits.reply_bytes));
 }
 
@@ -91,11 +93,11 @@ NetworkTransport::NetworkTransport(NetworkOptions options, const Service& servic
       allow_(options_.allow),
       key_(Key::load(options_.key_file)),
       acceptors_(make_acceptors(options_)),
-      handover_(options_.max_connections),
+      handover_(connection_limit(options_)),
       poller_(handover_, acceptors_, affordable_spin(options_.spin, 1)) {}
 
 std::size_t NetworkTransport::arena_bytes(MessageLimits limits) const {
-  return options_.max_connections * buffer_bytes(limits.request_bytes);
+  return handover_.seats * buffer_bytes(limits.request_bytes);
 }
 
 void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
@@ -103,9 +105,9 @@ void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
   // Replies stay out of the arena, where a drafter's process could reach them.
   const std::size_t request_bytes = buffer_bytes(limits.request_bytes);
   const std::size_t reply_bytes = buffer_bytes(limits.reply_bytes);
-  reply_buffers_ = Mapping::anonymous(options_.max_connections * reply_bytes);
+  reply_buffers_ = Mapping::anonymous(handover_.seats * reply_bytes);
   std::vector<Seat> seats;
-  for (std::size_t i = 0; i < options_.max_connections; ++i) {
+  for (std::size_t i = 0; i < handover_.seats; ++i) {
     seats.push_back({i, arena.bytes.subspan(i * request_bytes, request_bytes),
                      reply_buffers_.bytes().subspan(i * reply_bytes, reply_bytes)});
   }
@@ -125,7 +127,7 @@ void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
     }
   }
   if (!locked && !(lock_in_memory(arena.bytes) && lock_in_memory(reply_buffers_.bytes()))) {
-    log::warn("the buffers may be swapped out: {}", memlock_advice(locked_bytes(limits, options_.max_connections)));
+    log::warn("the buffers may be swapped out: {}", memlock_advice(locked_bytes(limits, handover_.seats)));
   }
   admission_.emplace(Admission::Setup{service_, limits, allow_, key_, std::move(listeners), std::move(seats),
                                       &handover_, &acceptors_});

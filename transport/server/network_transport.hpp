@@ -52,6 +52,6 @@ class NetworkTransport final : public Transport {
 void check_options(const NetworkOptions& options);
 
 /// The memory that a worker with these settings locks.
-std::size_t locked_bytes(MessageLimits limits, std::uint32_t max_connections);
+std::size_t locked_bytes(MessageLimits limits, std::size_t max_connections);
 
 }  // namespace dspark::transport

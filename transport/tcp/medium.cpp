@@ -20,9 +20,10 @@ std::unique_ptr<Uring> make_ring(const NetworkOptions& options) {
   // from eight engines on, which is this many connections by default.
   constexpr std::uint32_t kConnectionsForUring = 11;
   const bool is_automatic = options.tcp_io == TcpIo::automatic;
-  if (is_automatic ? options.max_connections < kConnectionsForUring : options.tcp_io == TcpIo::sockets) return nullptr;
+  if (is_automatic ? connection_limit(options) < kConnectionsForUring : options.tcp_io == TcpIo::sockets)
+    return nullptr;
   try {
-    return std::make_unique<Uring>(2 * options.max_connections);
+    return std::make_unique<Uring>(2 * connection_limit(options));
   } catch (const std::runtime_error& error) {
     if (is_automatic) return nullptr;
     throw SettingError({"tcp_io"}, fmt::format("{}; use sockets here", error.what()));

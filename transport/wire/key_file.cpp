@@ -1,6 +1,7 @@
 #include "transport/wire/key_file.hpp"
 
 #include <fmt/format.h>
+#include <sodium/utils.h>
 
 #include <fstream>
 
@@ -19,12 +20,9 @@ Secret parse_secret(std::string_view line, std::size_t number) {
     throw ConfigError(fmt::format("line {} is too short for a key of {} hex digits; {}", number, kFewestDigits, kFix));
   }
   Secret secret(line.size() / 2);
-  bool is_hex = line.size() % 2 == 0;
-  for (std::size_t i = 0; i < secret.size(); ++i) {
-    const char* digits = &line[2 * i];
-    is_hex &= std::from_chars(digits, digits + 2, secret[i], 16).ptr == digits + 2;
+  if (sodium_hex2bin(secret.data(), secret.size(), line.data(), line.size(), nullptr, nullptr, nullptr) != 0) {
+    throw ConfigError(fmt::format("line {} is not pairs of hex digits; {}", number, kFix));
   }
-  if (!is_hex) throw ConfigError(fmt::format("line {} is not pairs of hex digits; {}", number, kFix));
   return secret;
 }
 

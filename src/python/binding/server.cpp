@@ -46,7 +46,7 @@ ServerOptions server_options(const nb::kwargs& given) {
                   .rdma_device = text("rdma_device"),
                   .gid_index = optional_whole<std::uint32_t>(given, "gid_index"),
                   .traffic_class = whole<std::uint8_t, ConfigError>(given["traffic_class"], "traffic_class"),
-                  .max_connections = whole<std::uint32_t, ConfigError>(given["max_connections"], "max_connections"),
+                  .max_connections = optional_whole<std::uint32_t>(given, "max_connections"),
                   .spin = from_ms<milliseconds>(given["spin_ms"], "spin_ms"),
                   .key_file = text("key_file"),
                   .service_level = whole<std::uint8_t, ConfigError>(given["service_level"], "service_level")},

@@ -54,7 +54,7 @@ class Worker:
         traffic_class: int = 0,
         service_level: int = 0,
         tcp_io: Literal["auto", "uring", "sockets"] = "auto",
-        max_connections: int = 4,
+        max_connections: int | None = None,
         spin_ms: float = 2,
         cpu: int | None = None,
         step_timeout_ms: float | None = None,

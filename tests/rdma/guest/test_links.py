@@ -221,7 +221,7 @@ def test_an_ipv6_address_and_a_name_whose_first_address_fails(far_device, scheme
         changed(f"mount --bind {tmp_path}/hosts /etc/hosts", "umount /etc/hosts"),
     ):
         eventually(lambda: run("doctor", far, "--max-connections", 2).returncode == 0)
-        with start_worker("--rdma", "require", host=f"[{far}]") as worker:
+        with start_worker("--rdma", "require", "--allow", f"{near},{far}", host=f"[{far}]") as worker:
             with Engine(worker.endpoint(scheme)) as engine:
                 engine.wait_for_drafts()
             done = run("probe", f"{scheme}://worker:{worker.port}", "--count", 1)
