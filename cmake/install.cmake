@@ -1,9 +1,10 @@
 # The public library is the folders behind include/dspark, as one shared object.
 add_library(dspark SHARED)
 add_library(dsparkd::dspark ALIAS dspark)
-foreach(part base protocol transport worker drafter client ops server)
-  target_sources(dspark PRIVATE $<TARGET_OBJECTS:dspark_${part}>)
-  target_link_libraries(dspark PRIVATE dspark_${part})
+get_property(parts GLOBAL PROPERTY DSPARK_INSTALLED_PARTS)
+foreach(part IN LISTS parts)
+  target_sources(dspark PRIVATE $<TARGET_OBJECTS:${part}>)
+  target_link_libraries(dspark PRIVATE ${part})
 endforeach()
 target_compile_features(dspark PUBLIC cxx_std_20)
 target_include_directories(dspark PUBLIC

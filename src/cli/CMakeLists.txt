@@ -1,6 +1,6 @@
 find_package(CLI11 2 CONFIG REQUIRED)
 
-dspark_library(dspark_flags SOURCES config_file.cpp flags.cpp LINKS dspark_base)
+dspark_library(dspark_flags INTERNAL SOURCES config_file.cpp flags.cpp LINKS dspark_base)
 
 dspark_program(dsparkd
   SOURCES

@@ -7,6 +7,7 @@ nanobind_add_module(_core NB_DOMAIN dsparkd NB_SUPPRESS_WARNINGS NOMINSIZE
   binding/batches.cpp binding/checkpoint.cpp binding/client.cpp binding/module.cpp
   binding/python_drafter.cpp binding/server.cpp)
 target_link_libraries(_core PRIVATE dspark_checkpoint dspark_child dspark_client dspark_server)
+dspark_expose_headers(_core)
 # The process may hold other copies of what is linked in here.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -1,7 +1,7 @@
 find_package(nlohmann_json 3 CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
-dspark_library(dspark_checkpoint
+dspark_library(dspark_checkpoint INTERNAL
   SOURCES
     # Files
     file.cpp folder.cpp identity.cpp json.cpp safetensors.cpp

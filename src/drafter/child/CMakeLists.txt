@@ -1,3 +1,3 @@
-dspark_library(dspark_child
+dspark_library(dspark_child INTERNAL
   SOURCES child_drafter.cpp host.cpp lines.cpp mailbox.cpp output_relay.cpp process.cpp supervisor.cpp
-  LINKS dspark_drafter)
+  LINKS dspark_drafter dspark_worker)

@@ -1,6 +1,6 @@
 find_package(hwy 1.0 CONFIG REQUIRED)
 
-dspark_library(dspark_native
+dspark_library(dspark_native INTERNAL
   SOURCES
     # Arithmetic
     buffer.cpp kernels.cpp matrix.cpp packing.cpp tensor.cpp thread_pool.cpp
@@ -8,4 +8,4 @@ dspark_library(dspark_native
     backbone.cpp heads.cpp native_drafter.cpp rescorer.cpp selector.cpp weights.cpp
   LINKS dspark_base dspark_protocol dspark_checkpoint dspark_drafter hwy::hwy)
 # Highway includes this file again for each instruction set.
-set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR})

@@ -20,7 +20,7 @@
 // Highway includes this file again for each instruction set that is left. Its lower bits are the newer sets.
 #define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "drafter/native/kernels.cpp"
+#define HWY_TARGET_INCLUDE "kernels.cpp"
 #include <hwy/foreach_target.h>
 // These must follow foreach_target.h.
 #include <hwy/contrib/math/math-inl.h>
