@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
+#include "cli/drafter_choice.hpp"
 #include "cli/output.hpp"
 #include "cli/spec_options.hpp"
 #include "drafter/checkpoint/checkpoint.hpp"
@@ -56,18 +57,18 @@ class Doctor final : public Command {
   }
 
  private:
-  /// A checkpoint in a folder brings its own.
+  /// The checkpoint's, if the drafter is a local folder. Otherwise the one given.
   [[nodiscard]] Geometry geometry() const {
-    const auto [kind, source] = split_once(workers_drafter_, ':');
-    if ((kind == "dspark" || kind == "torch") && std::filesystem::exists(source)) {
-      return checkpoint::spec_for(checkpoint::Checkpoint({.drafter = std::string(source)}).model(), spec_).geometry;
+    if (const auto source = DrafterChoice::checkpoint_in(workers_drafter_);
+        source && std::filesystem::exists(*source)) {
+      return checkpoint::spec_for(checkpoint::Checkpoint({.drafter = *source}).model(), spec_).geometry;
     }
     Geometry given = protocol::overlay(spec_).geometry;
     given.validate();
     return given;
   }
 
-  /// The one that must have RDMA, if any.
+  /// The address on which RDMA must work, if there is one.
   [[nodiscard]] std::optional<transport::Ip> rdma_address() const {
     if (!address_.empty()) return resolve(address_);
     if (worker_.network.rdma != RdmaUse::require) return {};

@@ -1,5 +1,7 @@
 #include "cli/drafter_choice.hpp"
 
+#include <fmt/ranges.h>
+
 #include "base/allowance.hpp"
 #include "base/setting_error.hpp"
 #include "cli/hub.hpp"
@@ -10,15 +12,75 @@
 namespace dspark::cli {
 namespace {
 
-constexpr std::string_view kForms =
-    "hash, null, dspark:DIR_OR_HUB_ID, torch:DIR_OR_HUB_ID, python:MODULE:FACTORY or exec:PATH";
 constexpr unsigned kMaxThreads = 1024;
+
+/// What a kind of drafter has, which decides the flags that it takes.
+enum Trait : unsigned { kInChild = 1, kCheckpoint = 2, kNative = 4, kTorch = 8, kFactory = 16 };
+
+/// "a, b or c".
+std::string one_of(const std::vector<std::string>& words) {
+  if (words.size() == 1) return words.front();
+  return fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back());
+}
 
 }  // namespace
 
+struct DrafterChoice::Kind {
+  std::string_view name;
+  /// What follows the colon. Empty if nothing does.
+  std::string_view source;
+  unsigned traits = 0;
+  /// Throws ConfigError. Gives the spec, if that can be told without loading the model.
+  std::optional<Spec> (DrafterChoice::*check)() const = nullptr;
+  /// A kind has one of these two: it is made in this process, or a child runs its command.
+  std::unique_ptr<Drafter> (*make)(const DrafterChoice& choice) = nullptr;
+  std::vector<std::string> (DrafterChoice::*command)() const = nullptr;
+};
+
+std::span<const DrafterChoice::Kind> DrafterChoice::kinds() {
+  using Self = DrafterChoice;
+  static constexpr std::array<Kind, 6> kKinds = {{
+      {"hash", "", 0, &Self::given_spec,
+       [](const Self& self) { return make_hash_drafter(protocol::overlay(self.spec_)); }},
+      {"null", "", 0, &Self::given_spec,
+       [](const Self& self) { return make_null_drafter(protocol::overlay(self.spec_)); }},
+      {"dspark", "DIR_OR_HUB_ID", kCheckpoint | kNative, &Self::check_native,
+       [](const Self& self) {
+         return make_native_drafter({self.files(), self.spec_, self.threads_, self.weights_, self.instruction_set_});
+       }},
+      {"torch", "DIR_OR_HUB_ID", kInChild | kCheckpoint | kTorch, &Self::check_torch, nullptr, &Self::python_command},
+      {"python", "MODULE:FACTORY", kInChild | kFactory, &Self::check_factory, nullptr, &Self::python_command},
+      {"exec", "PATH", kInChild, nullptr, nullptr, &Self::program_command},
+  }};
+  return kKinds;
+}
+
+std::string DrafterChoice::forms() {
+  std::vector<std::string> forms;
+  for (const Kind& kind : kinds())
+    forms.push_back(fmt::format("{}{}{}", kind.name, kind.source.empty() ? "" : ":", kind.source));
+  return one_of(forms);
+}
+
+std::optional<std::string> DrafterChoice::checkpoint_in(std::string_view choice) {
+  const auto [name, source] = split_once(choice, ':');
+  const auto found = std::ranges::find(kinds(), name, &Kind::name);
+  return found != kinds().end() && (found->traits & kCheckpoint) != 0 ? std::optional(std::string(source))
+                                                                      : std::nullopt;
+}
+
+const DrafterChoice::Kind& DrafterChoice::kind() const {
+  if (choice_.empty()) return kinds().front();
+  for (const Kind& kind : kinds()) {
+    if (kind.source.empty() ? choice_ == kind.name : split_once(choice_, ':').first == kind.name && !source().empty())
+      return kind;
+  }
+  throw ConfigError(fmt::format("'{}' is not a drafter; --drafter is {}", printable(choice_), forms()));
+}
+
 void DrafterChoice::declare(Flags& flags) {
   using std::chrono::seconds;
-  flags.text("--drafter", "KIND", choice_, fmt::format("{} [hash]", kForms));
+  flags.text("--drafter", "KIND", choice_, fmt::format("{} [hash]", forms()));
   flags.add({"--drafter-option", "KEY=VALUE", "python: a keyword argument for the factory; repeatable",
              [this](const std::string& value) {
                if (value.starts_with('=') || value.find('=') == std::string::npos) throw ConfigError("write KEY=VALUE");
@@ -40,27 +102,15 @@ void DrafterChoice::declare(Flags& flags) {
 }
 
 std::optional<Spec> DrafterChoice::check(bool reload_beside) const {
-  const auto [kind, source] = kind_and_source();
-  const bool is_built_in = kind == "hash" || kind == "null";
-  const bool is_child = kind == "torch" || kind == "python" || kind == "exec";
-  if (is_built_in ? choice_.find(':') != std::string::npos : source.empty() || (kind != "dspark" && !is_child)) {
-    throw ConfigError(fmt::format("'{}' is not a drafter; --drafter is {}", printable(choice_), kForms));
-  }
-  refuse_flags_of_other_kinds(kind);
-  if (reload_beside && !is_child) {
-    throw ConfigError(fmt::format("--reload is for --drafter torch, python or exec, not {}; leave it out", kind));
-  }
+  const Kind& chosen = kind();
+  refuse_flags_of_other_kinds(chosen, reload_beside);
   if (choice_.empty())
     log::warn("no --drafter is given, so this serves `hash`, whose drafts are for tests and of no use to a model");
-  if (is_built_in) return protocol::overlay(spec_);
-  if (is_child) check_child(kind, source);
-  if (kind == "dspark") native::choose_kernels(instruction_set_);
-  if (kind == "python" || kind == "exec") return {};
-  // The child shows a download's progress, and keeps it off the clock.
-  if (kind == "torch" && checkpoint::is_hub_id(source) && !std::filesystem::exists(source)) return {};
-  checkpoint::Checkpoint checkpoint(files());
-  if (!checkpoint.is_on_hub()) checkpoint.open_weights();
-  return checkpoint::spec_for(checkpoint.model(), spec_);
+  if (chosen.command != nullptr) {
+    child::check_idle_unload(idle_unload_);
+    child::require_program((this->*chosen.command)().front());
+  }
+  return chosen.check != nullptr ? (this->*chosen.check)() : std::nullopt;
 }
 
 Spec DrafterChoice::most_lenient_spec() const {
@@ -75,12 +125,18 @@ Spec DrafterChoice::most_lenient_spec() const {
   return protocol::overlay(spec_, spec);
 }
 
-void DrafterChoice::check_child(std::string_view kind, std::string_view source) const {
-  child::check_idle_unload(idle_unload_);
-  child::require_program(kind == "exec" ? std::string(source) : python_interpreter(python_));
-  if (const auto [module, factory] = split_once(source, ':'); kind == "python" && (module.empty() || factory.empty())) {
-    throw ConfigError(fmt::format("'{}' is not of the form python:MODULE:FACTORY", printable(choice_)));
-  }
+std::optional<Spec> DrafterChoice::check_native() const {
+  native::choose_kernels(instruction_set_);
+  return checkpoints_spec();
+}
+
+std::optional<Spec> DrafterChoice::check_factory() const {
+  const auto [module, factory] = split_once(source(), ':');
+  if (!module.empty() && !factory.empty()) return {};
+  throw ConfigError(fmt::format("'{}' is not of the form python:MODULE:FACTORY", printable(choice_)));
+}
+
+std::optional<Spec> DrafterChoice::check_torch() const {
   if (!dtype_.empty() && dtype_ != "float32" && dtype_ != "bfloat16") {
     throw SettingError({"dtype"}, fmt::format("dtype {} is not supported; use float32 or bfloat16", printable(dtype_)));
   }
@@ -88,24 +144,25 @@ void DrafterChoice::check_child(std::string_view kind, std::string_view source) 
     throw SettingError({"device"},
                        fmt::format("device {} is not available; use cpu, cuda or cuda:N", printable(device_)));
   }
+  // The child fetches from the hub by itself, and shows the progress.
+  if (checkpoint::is_hub_id(source()) && !std::filesystem::exists(source())) return {};
+  return checkpoints_spec();
 }
 
-std::pair<std::string_view, std::string_view> DrafterChoice::kind_and_source() const {
-  return split_once(choice_.empty() ? "hash" : std::string_view(choice_), ':');
+Spec DrafterChoice::checkpoints_spec() const {
+  checkpoint::Checkpoint checkpoint(files());
+  if (!checkpoint.is_on_hub()) checkpoint.open_weights();
+  return checkpoint::spec_for(checkpoint.model(), spec_);
 }
 
 checkpoint::Source DrafterChoice::files() const {
-  return {std::string(kind_and_source().second), target_, download_with(python_interpreter(python_))};
+  return {std::string(source()), target_, download_with(python_interpreter(python_))};
 }
 
 DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const {
-  const auto [kind, source] = kind_and_source();
-  if (kind == "hash") return {make_hash_drafter(protocol::overlay(spec_))};
-  if (kind == "null") return {make_null_drafter(protocol::overlay(spec_))};
-  if (kind == "dspark") return {make_native_drafter({files(), spec_, threads_, weights_, instruction_set_})};
-
-  supervision.command = kind == "exec" ? std::vector{std::string(source)} : python_command();
-  // It polls beside the data thread.
+  if (kind().make != nullptr) return {kind().make(*this)};
+  supervision.command = (this->*kind().command)();
+  // The child and the data thread both poll, so polling takes two cores.
   supervision.spin = affordable_spin(supervision.spin, 2);
   supervision.given = spec_;
   supervision.load_timeout = load_timeout_;
@@ -115,19 +172,24 @@ DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const
   return {std::move(drafter), &supervisor};
 }
 
-void DrafterChoice::refuse_flags_of_other_kinds(std::string_view kind) const {
-  const auto only_for = [kind](bool given, std::string_view flag, std::string_view kinds) {
-    if (!given || kinds.find(kind) != std::string_view::npos) return;
-    throw ConfigError(fmt::format("{} is for --drafter {}, not {}; leave it out", flag, kinds, kind));
+void DrafterChoice::refuse_flags_of_other_kinds(const Kind& chosen, bool reload_beside) const {
+  const auto only_for = [&](Trait trait, std::string_view flag, bool given) {
+    if (!given || (chosen.traits & trait) != 0) return;
+    std::vector<std::string> names;
+    for (const Kind& other : kinds()) {
+      if ((other.traits & trait) != 0) names.emplace_back(other.name);
+    }
+    throw ConfigError(fmt::format("{} is for --drafter {}, not {}; leave it out", flag, one_of(names), chosen.name));
   };
-  only_for(threads_ != 0, "--threads", "dspark or torch");
-  only_for(!target_.empty(), "--target", "dspark or torch");
-  only_for(weights_ != WeightFormat::bf16, "--weights", "dspark");
-  only_for(!instruction_set_.empty(), "--isa", "dspark");
-  only_for(!device_.empty(), "--device", "torch");
-  only_for(!dtype_.empty(), "--dtype", "torch");
-  only_for(!factory_options_.empty(), "--drafter-option", "python");
-  only_for(idle_unload_ != Duration{}, "--idle-unload", "torch, python or exec");
+  only_for(kCheckpoint, "--threads", threads_ != 0);
+  only_for(kCheckpoint, "--target", !target_.empty());
+  only_for(kNative, "--weights", weights_ != WeightFormat::bf16);
+  only_for(kNative, "--isa", !instruction_set_.empty());
+  only_for(kTorch, "--device", !device_.empty());
+  only_for(kTorch, "--dtype", !dtype_.empty());
+  only_for(kFactory, "--drafter-option", !factory_options_.empty());
+  only_for(kInChild, "--idle-unload", idle_unload_ != Duration{});
+  only_for(kInChild, "--reload", reload_beside);
 }
 
 std::vector<std::string> DrafterChoice::python_command() const {

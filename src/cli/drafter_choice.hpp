@@ -15,20 +15,37 @@ class DrafterChoice {
     child::Supervisor* supervisor = nullptr;
   };
 
+  /// The folder or hub id in a value of --drafter, if its kind reads a checkpoint.
+  static std::optional<std::string> checkpoint_in(std::string_view choice);
+
   void declare(Flags& flags);
-  /// Throws ConfigError for what can be told without loading the model. Gives the spec if that can, less its identity.
+  /// Throws ConfigError for what can be told without loading the model. Gives the spec, less its identity, if known.
   [[nodiscard]] std::optional<Spec> check(bool reload_beside) const;
-  /// The given fields, and for the others what suits them best. If this spec is invalid, so is any drafter's.
+  /// The given fields, with the most permissive value for each other one. If this is invalid, so is any drafter's spec.
   [[nodiscard]] Spec most_lenient_spec() const;
   /// After `check`. Throws ConfigError. A child takes its step timeout and spin from `supervision`.
   [[nodiscard]] Loaded load(child::ChildOptions supervision) const;
 
  private:
-  [[nodiscard]] std::pair<std::string_view, std::string_view> kind_and_source() const;
+  struct Kind;
+  /// The first is the default.
+  static std::span<const Kind> kinds();
+  static std::string forms();
+
+  /// Throws ConfigError if the choice is of no kind.
+  [[nodiscard]] const Kind& kind() const;
+  [[nodiscard]] std::string_view source() const { return split_once(choice_, ':').second; }
   [[nodiscard]] checkpoint::Source files() const;
-  void check_child(std::string_view kind, std::string_view source) const;
-  void refuse_flags_of_other_kinds(std::string_view kind) const;
+  [[nodiscard]] Spec checkpoints_spec() const;
+  void refuse_flags_of_other_kinds(const Kind& chosen, bool reload_beside) const;
+
+  // What the table of kinds points to.
+  [[nodiscard]] std::optional<Spec> given_spec() const { return protocol::overlay(spec_); }
+  [[nodiscard]] std::optional<Spec> check_native() const;
+  [[nodiscard]] std::optional<Spec> check_torch() const;
+  [[nodiscard]] std::optional<Spec> check_factory() const;
   [[nodiscard]] std::vector<std::string> python_command() const;
+  [[nodiscard]] std::vector<std::string> program_command() const { return {std::string(source())}; }
 
   std::string choice_;
   std::vector<std::string> factory_options_;

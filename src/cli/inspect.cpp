@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "cli/command.hpp"
+#include "cli/drafter_choice.hpp"
 #include "cli/hub.hpp"
 #include "cli/output.hpp"
 #include "cli/spec_options.hpp"
@@ -73,12 +74,8 @@ class Inspect final : public Command {
   }
 
   int run() override {
-    if (source_.drafter.empty()) {
-      const auto [kind, source] = split_once(workers_drafter_, ':');
-      if (kind != "dspark" && kind != "torch")
-        throw ConfigError("the config file's drafter has no checkpoint; give one");
-      source_.drafter = source;
-    }
+    if (source_.drafter.empty()) source_.drafter = DrafterChoice::checkpoint_in(workers_drafter_).value_or("");
+    if (source_.drafter.empty()) throw ConfigError("the config file's drafter has no checkpoint; give one");
     source_.download = download_with(python_interpreter(python_));
     checkpoint::Checkpoint checkpoint(source_);
     // Reading a header on the hub would download the whole file.
