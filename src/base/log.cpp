@@ -51,7 +51,7 @@ class StderrSink final : public spdlog::sinks::base_sink<spdlog::details::null_m
   }
   void flush_() override { flushed.signal(); }
 
-  /// Or another thread could take the room that `poll` has found.
+  /// Held from `poll` to `write`, so that no other thread fills the pipe in between.
   std::mutex writing_;
   bool stuck_ = false;
 };

@@ -8,7 +8,7 @@ namespace {
 class Bench final : public ToolCommand {
  public:
   int run() override {
-    const tools::BenchReport report = tools::bench(target(), options_);
+    const tools::BenchReport report = tools::bench(remote(), options_);
     print(wants_json() ? to_json(report) + '\n' : to_text(report, !no_histogram_));
     return kExitOk;
   }

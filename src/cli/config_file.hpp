@@ -7,7 +7,7 @@
 
 namespace dspark::cli {
 
-/// A key belongs to the first that has it.
+/// A key sets the flag of the first set that has one of its name.
 using FlagSets = std::vector<const Flags*>;
 
 /// Sets every flag that the file has, but those in `given`. Throws ConfigError with the file's name and the line.

@@ -23,7 +23,7 @@ tools::Traffic parse_traffic(std::string_view name) {
 class Hammer final : public ToolCommand {
  public:
   int run() override {
-    const tools::HammerReport report = tools::hammer(target(), options_);
+    const tools::HammerReport report = tools::hammer(remote(), options_);
     print(wants_json() ? to_json(report) + '\n' : to_text(report));
     if (report.verdict == Verdict::worker_lost) {
       print_error(report.cause);

@@ -92,7 +92,7 @@ class Subcommand {
   std::string config_path_;
 };
 
-/// Or a socket or the arena would take the number of a closed one, and the log would be written there.
+/// If one of them were closed, a socket or the arena would take its number, and the log would be written there.
 void open_standard_streams() {
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
     if (::fcntl(fd, F_GETFD) < 0) std::ignore = ::open("/dev/null", O_RDWR);

@@ -8,7 +8,7 @@ namespace {
 class Probe final : public ToolCommand {
  public:
   int run() override {
-    const tools::ProbeReport report = tools::probe(target(), options_);
+    const tools::ProbeReport report = tools::probe(remote(), options_);
     print(wants_json() ? to_json(report) + '\n' : to_text(report));
     return kExitOk;
   }

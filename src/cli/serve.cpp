@@ -69,7 +69,7 @@ void serve_until_stopped(const Fd& signals, const Server& server, const DrafterC
   }
 }
 
-/// The worker that a check is for may be running, and have its ports.
+/// --check may run beside the worker itself, which holds the real ports.
 ServerOptions on_free_ports(ServerOptions options) {
   const auto free = [](std::string& address) {
     address = transport::HostPort{transport::HostPort::parse(address).host, 0}.text();
@@ -148,7 +148,7 @@ class Serve final : public Command {
  private:
   void check_with(const Spec& spec) const {
     worker::check_spec(spec, options_.max_engines);
-    // A worker that is about to be replaced has the memory now.
+    // Under --check, the running worker still holds the memory that its successor will get.
     if (check_only_) return;
     const std::uint32_t connections = transport::connection_limit(options_.network, options_.max_engines);
     require_room_for_arena(transport::locked_bytes(worker::message_limits(spec.geometry), connections));

@@ -7,32 +7,32 @@
 namespace dspark::cli {
 
 void ToolCommand::declare(Flags& flags) {
-  flags.text("endpoint", "ENDPOINT", target_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://|shm://]HOST:PORT").required =
+  flags.text("endpoint", "ENDPOINT", remote_.endpoint, "[tcp://|o1tcp://|o1rdma://|rdma://|shm://]HOST:PORT").required =
       true;
   flags.list(kListenFlags, "HOST:PORT", workers_addresses_, "");
   declare_own(flags);
-  flags.text("--key-file", "PATH", target_.key_file, "The worker's shared secret");
-  flags.toggle("--take-over", target_.take_over, "Take the session from a live engine, which then gets no drafts");
+  flags.text("--key-file", "PATH", remote_.key_file, "The worker's shared secret");
+  flags.toggle("--take-over", remote_.take_over, "Take the session from a live engine, which then gets no drafts");
   flags.toggle("--sampled", sampled_, "Use a sampled session");
-  flags.duration<std::chrono::milliseconds>("--timeout-ms", target_.timeout, "How long to wait for the worker", 1);
+  flags.duration<std::chrono::milliseconds>("--timeout-ms", remote_.timeout, "How long to wait for the worker", 1);
   flags.toggle("--json", json_, "Print one JSON object");
-  declare_spec(flags, target_.given, std::nullopt);
+  declare_spec(flags, remote_.given, std::nullopt);
 }
 
 void ToolCommand::on_failure(std::string_view message) {
   if (json_) print_json({{"error", message}});
 }
 
-tools::Target ToolCommand::target() const {
-  tools::Target target = target_;
-  if (target.endpoint.empty()) {
+tools::Remote ToolCommand::remote() const {
+  tools::Remote remote = remote_;
+  if (remote.endpoint.empty()) {
     transport::HostPort worker = transport::HostPort::parse(workers_addresses_.front());
     if (const auto address = worker.resolve().front(); address.is_wildcard())
       worker.host = address.family() == AF_INET ? "127.0.0.1" : "::1";
-    target.endpoint = worker.text();
+    remote.endpoint = worker.text();
   }
-  target.mode = sampled_ ? Mode::sampled : Mode::greedy;
-  return target;
+  remote.mode = sampled_ ? Mode::sampled : Mode::greedy;
+  return remote;
 }
 
 }  // namespace dspark::cli

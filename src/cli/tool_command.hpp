@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command.hpp"
-#include "tools/target.hpp"
+#include "tools/remote.hpp"
 
 namespace dspark::cli {
 
@@ -14,12 +14,12 @@ class ToolCommand : public Command {
  protected:
   virtual void declare_own(Flags& flags) = 0;
 
-  [[nodiscard]] tools::Target target() const;
+  [[nodiscard]] tools::Remote remote() const;
   [[nodiscard]] bool wants_json() const { return json_; }
 
  private:
-  tools::Target target_;
-  /// From the worker's config file, for want of an endpoint.
+  tools::Remote remote_;
+  /// From the worker's config file. The first is used if no endpoint is given.
   std::vector<std::string> workers_addresses_ = NetworkOptions{}.listen;
   bool sampled_ = false;
   bool json_ = false;

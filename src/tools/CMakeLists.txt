@@ -1,3 +1,3 @@
 dspark_library(dspark_tools INTERNAL
-  SOURCES bare_connection.cpp bench.cpp checked_engine.cpp hammer.cpp latency.cpp probe.cpp reports.cpp target.cpp
+  SOURCES bare_connection.cpp bench.cpp checked_engine.cpp hammer.cpp latency.cpp probe.cpp remote.cpp reports.cpp
   LINKS dspark_client dspark_drafter)

@@ -7,13 +7,13 @@
 
 namespace dspark::tools {
 
-BareConnection::BareConnection(const Target& target, bool for_steps)
-    : geometry_(target.spec.geometry),
+BareConnection::BareConnection(const Remote& remote, bool for_steps)
+    : geometry_(remote.spec.geometry),
       row_count_(for_steps ? std::min(geometry_.window, geometry_.max_rows) : 0),
-      timeout_(target.timeout),
+      timeout_(remote.timeout),
       rows_(row_count_ * geometry_.row_bytes()),
-      dialer_(target.endpoint, for_steps ? client::link_shape(geometry_, rows_) : client::small_link_shape(),
-              transport::Key::load(target.key_file)) {}
+      dialer_(remote.endpoint, for_steps ? client::link_shape(geometry_, rows_) : client::small_link_shape(),
+              transport::Key::load(remote.key_file)) {}
 
 std::optional<protocol::Offer> BareConnection::ask_offer() {
   return client::ask_offer(*link_, {Clock::now() + timeout_});

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/target.hpp"
+#include "tools/remote.hpp"
 #include "transport/client/dialer.hpp"
 
 namespace dspark::tools {
@@ -8,8 +8,8 @@ namespace dspark::tools {
 /// Connections that never say HELLO, and so leave the engine's session alone. Failures throw std::runtime_error.
 class BareConnection {
  public:
-  /// Only a connection `for_steps` needs the target's spec, and can cut off a request.
-  explicit BareConnection(const Target& target, bool for_steps = false);
+  /// Only a connection `for_steps` needs the remote's spec, and can cut off a request.
+  explicit BareConnection(const Remote& remote, bool for_steps = false);
 
   /// Gives the endpoint in use, and why better ones were passed over.
   std::string connect();

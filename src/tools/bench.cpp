@@ -43,10 +43,10 @@ void require_fit(Shape shape, const Spec& spec) {
 /// Requests that decode for ever, from full windows.
 class Decoders {
  public:
-  Decoders(Client& client, const Target& target, Shape shape)
-      : client_(&client), spec_(&target.spec), rows_(shape.rows), position_(target.spec.max_model_len) {
+  Decoders(Client& client, const Remote& remote, Shape shape)
+      : client_(&client), spec_(&remote.spec), rows_(shape.rows), position_(remote.spec.max_model_len) {
     for (std::uint32_t slot = 0; slot < shape.requests; ++slot) {
-      asks_.push_back({.slot = slot, .anchor_token = 0, .sample = target.mode == Mode::sampled, .seed = slot});
+      asks_.push_back({.slot = slot, .anchor_token = 0, .sample = remote.mode == Mode::sampled, .seed = slot});
     }
   }
 
@@ -118,29 +118,29 @@ Shape Shape::parse(std::string_view text) {
 
 std::string Shape::name() const { return requests == 0 ? "ping" : fmt::format("{}x{}", requests, rows); }
 
-BenchReport bench(Target target, const BenchOptions& options) {
+BenchReport bench(Remote remote, const BenchOptions& options) {
   BenchReport report;
   {
     // The client would keep trying until the timeout, where this says at once that nobody is there.
-    BareConnection connection(target);
+    BareConnection connection(remote);
     connection.connect();
-    target.spec = session_spec(target.given, connection.ask_offer());
+    remote.spec = session_spec(remote.given, connection.ask_offer());
   }
-  const Geometry& geometry = target.spec.geometry;
+  const Geometry& geometry = remote.spec.geometry;
   const std::vector<Shape> shapes = options.shapes.empty() ? usual_shapes(geometry) : options.shapes;
-  for (const Shape shape : shapes) require_fit(shape, target.spec);
+  for (const Shape shape : shapes) require_fit(shape, remote.spec);
 
   for (const Shape shape : shapes) {
     if (shape.requests == 0) {
-      BareConnection connection(target);
+      BareConnection connection(remote);
       const std::string endpoint = connection.connect();
       report.results.push_back(measure(shape, endpoint, geometry, options, [&] { return Sample{connection.ping()}; }));
       continue;
     }
-    Client client(target.client_options("dsparkd-bench"));
-    const std::string endpoint = await_session(client, target.timeout);
+    Client client(remote.client_options("dsparkd-bench"));
+    const std::string endpoint = await_session(client, remote.timeout);
     for (std::uint32_t slot = 0; slot < shape.requests; ++slot) client.admit(slot);
-    Decoders decoders(client, target, shape);
+    Decoders decoders(client, remote, shape);
     report.results.push_back(measure(shape, endpoint, geometry, options, [&] { return decoders.round(); }));
   }
   return report;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tools/latency.hpp"
-#include "tools/target.hpp"
+#include "tools/remote.hpp"
 
 namespace dspark::tools {
 
@@ -43,6 +43,6 @@ struct BenchReport {
 };
 
 /// Throws std::runtime_error with the cause if any round fails.
-BenchReport bench(Target target, const BenchOptions& options);
+BenchReport bench(Remote remote, const BenchOptions& options);
 
 }  // namespace dspark::tools

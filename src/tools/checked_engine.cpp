@@ -28,12 +28,12 @@ std::string describe(const std::vector<Ask>& asks) {
 
 }  // namespace
 
-CheckedEngine::CheckedEngine(const Target& target, bool expect_hash)
-    : target_(target),
+CheckedEngine::CheckedEngine(const Remote& remote, bool expect_hash)
+    : remote_(remote),
       expect_hash_(expect_hash),
-      client_(target.client_options("dsparkd-hammer")),
-      windows_(target.spec.geometry.max_slots, {{}, std::vector<std::uint64_t>(target.spec.geometry.window)}),
-      scratch_row_(target.spec.geometry.row_bytes()) {}
+      client_(remote.client_options("dsparkd-hammer")),
+      windows_(remote.spec.geometry.max_slots, {{}, std::vector<std::uint64_t>(remote.spec.geometry.window)}),
+      scratch_row_(remote.spec.geometry.row_bytes()) {}
 
 void CheckedEngine::note(std::string action) {
   if (actions_.size() == kActionsKept) actions_.pop_front();
@@ -41,7 +41,7 @@ void CheckedEngine::note(std::string action) {
 }
 
 std::uint64_t& CheckedEngine::row_seed(std::uint32_t slot, std::int64_t position) {
-  return windows_[slot].row_seeds[static_cast<std::size_t>(position % target_.spec.geometry.window)];
+  return windows_[slot].row_seeds[static_cast<std::size_t>(position % remote_.spec.geometry.window)];
 }
 
 void CheckedEngine::admit(std::uint32_t slot) {
@@ -57,7 +57,7 @@ void CheckedEngine::write(std::uint32_t slot, Range positions, std::uint64_t tex
     fill_rows(rows.first(scratch_row_.size()), row_seed(slot, position) = scrambled(text) + position);
     rows = rows.subspan(scratch_row_.size());
   }
-  windows_[slot].held = protocol::with_rows(windows_[slot].held, positions, target_.spec.geometry.window);
+  windows_[slot].held = protocol::with_rows(windows_[slot].held, positions, remote_.spec.geometry.window);
 }
 
 void CheckedEngine::resume(std::uint32_t slot, std::int64_t anchor_pos, std::uint64_t text) {
@@ -77,7 +77,7 @@ void CheckedEngine::release(std::uint32_t slot) {
 
 CheckedEngine::Tokens CheckedEngine::step(std::vector<Ask> asks) {
   note(describe(asks));
-  Time give_up_at = Clock::now() + target_.timeout;
+  Time give_up_at = Clock::now() + remote_.timeout;
   bool interrupted = false;
   Tokens tokens;
   while (!asks.empty()) {
@@ -92,7 +92,7 @@ CheckedEngine::Tokens CheckedEngine::step(std::vector<Ask> asks) {
       const Drafts& drafts = round.drafts[i];
       if (accept(asks[i], drafts)) {
         tokens.assign(drafts.ids.begin(), drafts.ids.end());
-        give_up_at = Clock::now() + target_.timeout;
+        give_up_at = Clock::now() + remote_.timeout;
         continue;
       }
       unanswered.push_back(asks[i]);
@@ -134,7 +134,7 @@ void CheckedEngine::check_hash(const Ask& ask, const Drafts& drafts) {
   std::vector<float> confidences;
   for (std::size_t j = 0; j < drafts.ids.size(); ++j) {
     stream.advance();
-    ids.push_back(stream.id(target_.spec.geometry.vocab_size));
+    ids.push_back(stream.id(remote_.spec.geometry.vocab_size));
     confidences.push_back(stream.confidence());
   }
   ++tally_.drafts_hashed;
@@ -160,7 +160,7 @@ void CheckedEngine::wait_to_retry(const Drafts& failure, Time give_up_at) {
   const std::string_view cause = failure.window_rows > 0 ? "it keeps reporting fewer rows than it was sent"
                                  : status.connected      ? status.last_failure
                                                          : status.detail;
-  throw std::runtime_error(fmt::format("no usable reply for {} ms: {}", whole_ms(target_.timeout), cause));
+  throw std::runtime_error(fmt::format("no usable reply for {} ms: {}", whole_ms(remote_.timeout), cause));
 }
 
 }  // namespace dspark::tools

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "base/clock.hpp"
-#include "tools/target.hpp"
+#include "tools/remote.hpp"
 
 namespace dspark::tools {
 
@@ -27,10 +27,10 @@ class CheckedEngine {
  public:
   using Tokens = std::vector<std::int32_t>;
 
-  CheckedEngine(const Target& target, bool expect_hash);
+  CheckedEngine(const Remote& remote, bool expect_hash);
 
   /// Gives the endpoint in use.
-  std::string connect() { return await_session(client_, target_.timeout); }
+  std::string connect() { return await_session(client_, remote_.timeout); }
 
   void admit(std::uint32_t slot);
   /// The same `text` and position give the same row.
@@ -61,7 +61,7 @@ class CheckedEngine {
   void wait_to_retry(const Drafts& failure, Time give_up_at);
   std::uint64_t& row_seed(std::uint32_t slot, std::int64_t position);
 
-  Target target_;
+  Remote remote_;
   bool expect_hash_;
   Client client_;
   std::vector<Window> windows_;

@@ -28,12 +28,12 @@ constexpr std::uint64_t kCanaryText = 0;
 
 class Hammer {
  public:
-  Hammer(const Target& target, const HammerOptions& options)
-      : target_(target),
+  Hammer(const Remote& remote, const HammerOptions& options)
+      : remote_(remote),
         options_(options),
-        geometry_(target.spec.geometry),
-        engine_(target, options.expect_hash),
-        connection_(target, true),
+        geometry_(remote.spec.geometry),
+        engine_(remote, options.expect_hash),
+        connection_(remote, true),
         all_slots_(geometry_.max_slots) {
     std::iota(all_slots_.begin(), all_slots_.end(), 0);
   }
@@ -77,7 +77,7 @@ class Hammer {
     return lowest + static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(highest - lowest + 1));
   }
   std::uint32_t any_slot() { return static_cast<std::uint32_t>(between(0, geometry_.max_slots - 1)); }
-  [[nodiscard]] std::int64_t limit() const { return target_.spec.max_model_len; }
+  [[nodiscard]] std::int64_t limit() const { return remote_.spec.max_model_len; }
   [[nodiscard]] Range window_before(std::int64_t end) const {
     return {std::max<std::int64_t>(0, end - geometry_.window), end};
   }
@@ -88,7 +88,7 @@ class Hammer {
       asks.push_back({.slot = slot,
                       .anchor_token = static_cast<std::int32_t>(between(0, geometry_.vocab_size - 1)),
                       .wanted = static_cast<std::uint8_t>(between(0, geometry_.num_spec)),
-                      .sample = between(0, 3) > 0 && target_.mode == Mode::sampled,
+                      .sample = between(0, 3) > 0 && remote_.mode == Mode::sampled,
                       .seed = static_cast<std::int64_t>(random_())});
     }
     engine_.step(std::move(asks));
@@ -177,7 +177,7 @@ class Hammer {
   void cut_off_request() {
     const std::int64_t percent = between(1, 99);
     engine_.note(fmt::format("on another connection, cut a request off at {} %", percent));
-    for (const Time give_up_at = Clock::now() + target_.timeout;;) {
+    for (const Time give_up_at = Clock::now() + remote_.timeout;;) {
       try {
         connection_.connect();
         return connection_.cut_off_request(static_cast<double>(percent) / 100);
@@ -205,7 +205,7 @@ class Hammer {
                                  slot, fmt::join(baseline_, ", ")));
   }
 
-  const Target& target_;
+  const Remote& remote_;
   const HammerOptions& options_;
   const Geometry& geometry_;
   CheckedEngine engine_;
@@ -226,29 +226,29 @@ std::vector<Traffic> cycle_without(const std::set<Traffic>& skip) {
 }
 
 /// Nothing if the worker cannot tell it. Throws std::runtime_error if no worker answers.
-std::optional<protocol::Offer> await_offer(const Target& target) {
-  client::BackgroundThread background(target.client_options(""));
+std::optional<protocol::Offer> await_offer(const Remote& remote) {
+  client::BackgroundThread background(remote.client_options(""));
   background.seek_offer();
-  const client::BackgroundThread::Report report = background.await(Clock::now() + target.timeout);
+  const client::BackgroundThread::Report report = background.await(Clock::now() + remote.timeout);
   if (!report.offer && !report.disabled) throw std::runtime_error(report.detail);
   return report.offer;
 }
 
-HammerReport hammer_as_one_engine(Target target, const HammerOptions& options) {
+HammerReport hammer_as_one_engine(Remote remote, const HammerOptions& options) {
   using Verdict = HammerReport::Verdict;
   const std::vector<Traffic> cycle = cycle_without(options.skip);
-  const std::optional<protocol::Offer> offer = await_offer(target);
+  const std::optional<protocol::Offer> offer = await_offer(remote);
   if (const std::uint32_t places = offer ? offer->max_engines : 1; options.engines > places) {
     throw SettingError({"engines"},
                        fmt::format("the worker has places for {} of the engines; raise its max_engines", places));
   }
-  target.spec = session_spec(target.given, offer);
-  if (target.spec.max_model_len < target.spec.geometry.window) {
+  remote.spec = session_spec(remote.given, offer);
+  if (remote.spec.max_model_len < remote.spec.geometry.window) {
     throw SettingError({"max_model_len"},
                        "the canary needs a whole window; give a max_model_len of at least the window");
   }
   const std::uint64_t rounds = options.rounds.value_or(options.duration ? UINT64_MAX : HammerOptions::kDefaultRounds);
-  Hammer hammer(target, options);
+  Hammer hammer(remote, options);
   HammerReport report{.endpoint = hammer.engine().connect(), .seed = options.seed};
   std::string stage = "the baseline";
   Verdict if_corrupt = Verdict::bad_baseline;
@@ -282,12 +282,12 @@ HammerReport hammer_as_one_engine(Target target, const HammerOptions& options) {
 
 }  // namespace
 
-HammerReport hammer(const Target& target, const HammerOptions& options) {
+HammerReport hammer(const Remote& remote, const HammerOptions& options) {
   std::vector<std::future<HammerReport>> running;
   for (std::uint32_t engine = 0; engine < options.engines; ++engine) {
     HammerOptions own = options;
     own.seed += engine;
-    running.push_back(std::async(std::launch::async, hammer_as_one_engine, target, own));
+    running.push_back(std::async(std::launch::async, hammer_as_one_engine, remote, own));
   }
   HammerReport total = running.front().get();
   for (auto& each : std::span(running).subspan(1)) {

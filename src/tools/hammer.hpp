@@ -42,6 +42,6 @@ struct HammerReport {
 
 /// Of several engines, gives the first that is not clean, or else their sums.
 /// Throws std::runtime_error for bad options, or if it never gets a session.
-HammerReport hammer(const Target& target, const HammerOptions& options);
+HammerReport hammer(const Remote& remote, const HammerOptions& options);
 
 }  // namespace dspark::tools

@@ -6,20 +6,20 @@
 namespace dspark::tools {
 namespace {
 
-ProbeReport time_pings(const Target& target, std::uint32_t count) {
-  BareConnection connection(target);
+ProbeReport time_pings(const Remote& remote, std::uint32_t count) {
+  BareConnection connection(remote);
   std::string endpoint = connection.connect();
   std::vector<Duration> times(count);
   for (Duration& time : times) time = connection.ping();
   return {std::move(endpoint), Latency(std::move(times)), connection.ask_offer()};
 }
 
-ProbeReport::Session draft_once(const Target& target) {
-  Client client(target.client_options("dsparkd-probe"));
-  await_session(client, target.timeout);
+ProbeReport::Session draft_once(const Remote& remote) {
+  Client client(remote.client_options("dsparkd-probe"));
+  await_session(client, remote.timeout);
   client.admit(0);
   fill_rows(client.append(0, 0, 1), 0);
-  const Ask ask{.anchor_token = 0, .sample = target.mode == Mode::sampled};
+  const Ask ask{.anchor_token = 0, .sample = remote.mode == Mode::sampled};
   const Round& round = client.draft({&ask, 1});
   require_drafts(client, round);
   const Drafts& drafts = round.drafts.front();
@@ -33,10 +33,10 @@ ProbeReport::Session draft_once(const Target& target) {
 
 }  // namespace
 
-ProbeReport probe(Target target, const ProbeOptions& options) {
-  ProbeReport report = time_pings(target, options.count);
-  target.spec = session_spec(target.given, report.offer);
-  if (options.hello) report.session = draft_once(target);
+ProbeReport probe(Remote remote, const ProbeOptions& options) {
+  ProbeReport report = time_pings(remote, options.count);
+  remote.spec = session_spec(remote.given, report.offer);
+  if (options.hello) report.session = draft_once(remote);
   return report;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tools/latency.hpp"
-#include "tools/target.hpp"
+#include "tools/remote.hpp"
 
 namespace dspark::tools {
 
@@ -27,6 +27,6 @@ struct ProbeReport {
 };
 
 /// Throws std::runtime_error with the cause.
-ProbeReport probe(Target target, const ProbeOptions& options);
+ProbeReport probe(Remote remote, const ProbeOptions& options);
 
 }  // namespace dspark::tools

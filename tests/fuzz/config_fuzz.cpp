@@ -18,7 +18,7 @@ void check(const dspark::checkpoint::Config& config) {
   REQUIRE(model.rope_scales.empty() || model.rope_scales.size() == model.head_dim / 2);
   REQUIRE(std::ranges::all_of(model.rope_scales, [](float scale) { return std::isfinite(scale); }));
   REQUIRE(std::isfinite(model.rope_amplitude) && !model.taps.empty() && std::ranges::is_sorted(model.taps));
-  for (const auto& layer : model.layers) REQUIRE(layer.reach + 1 >= model.block_size);
+  for (const auto& layer : model.layers) REQUIRE(layer.sliding_window == 0 || layer.sliding_window >= model.block_size);
   for (const auto& tensor : needed_tensors(config)) REQUIRE(std::ranges::count(tensor.shape, 0U) == 0);
 }
 

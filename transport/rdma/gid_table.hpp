@@ -42,7 +42,7 @@ struct GidChoice {
   GidEntry entry;
 };
 
-/// No GID will do. The message is the cause and the fix, in one line.
+/// No GID can be used for an address. The message is the cause and the fix, in one line.
 class GidError : public std::runtime_error {
  public:
   GidError(const std::string& its_cause, const std::string& its_fix)

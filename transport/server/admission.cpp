@@ -87,7 +87,7 @@ void Admission::accept_from(const Socket& listener) {
     } else if (fd) {
       log_refusal_("refused {}: it is in no allowed network", peer.text());
     } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
-      // Only the first try is sure to have had a peer waiting.
+      // accept fails like this even with no peer waiting. Only on the first try has poll shown that there is one.
       if (i > 0) return;
       log_refusal_("cannot accept: {}; raise `ulimit -n` or LimitNOFILE", errno_text());
       if (ungreeted_.empty()) {

@@ -12,7 +12,7 @@
 
 namespace dspark::transport {
 
-/// The buffers of one admitted connection.
+/// One of the worker's `max_connections` places for a connection, with its buffers.
 struct Seat {
   /// Where a message usually starts in either buffer. It leaves room for any framing in front, and makes a 32-byte
   /// header end on a cache line.
@@ -27,11 +27,11 @@ struct Seat {
 
 struct Incoming {
   Bytes message;
-  /// The transport answers it by itself.
+  /// An ofl echo, which the transport answers without the worker.
   bool is_echo = false;
 };
 
-/// In rising order of weight, so that the larger of two sums them up.
+/// Ordered so that `std::max` of two gives the one that matters more.
 enum class Activity { none, progress, request, ended };
 
 class Connection {
@@ -62,7 +62,7 @@ class Connection {
   virtual void probe_peer() {}
   /// What to sleep on. Events from before this call may not show there, so poll once more first.
   virtual pollfd prepare_to_sleep() = 0;
-  /// Called until it is true, which says that destroying the connection frees its buffers.
+  /// Polled after the connection has ended. True once no operation can touch its buffers any more.
   virtual bool wind_down() { return true; }
 
   [[nodiscard]] Scheme scheme() const { return scheme_; }

@@ -11,7 +11,7 @@ struct Service {
   /// How much of a stub frame `admits` must see.
   std::size_t header_bytes = 0;
   bool (*admits)(Bytes header, std::size_t message_bytes) = nullptr;
-  /// The answer to a stub frame that does not admit.
+  /// The answer to a stub frame that `admits` refuses.
   Bytes rejection;
   Counter* rejection_count = nullptr;
 };
@@ -23,7 +23,7 @@ class Greeting {
     undecided,
     stub,
     ofl,
-    /// A whole stub frame went by that does not admit. It is owed the rejection, and the peer may try again.
+    /// A whole stub frame had a bad header. The peer gets the rejection, and may try again.
     bad_frame,
     garbage,
   };

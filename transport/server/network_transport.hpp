@@ -39,7 +39,7 @@ class NetworkTransport final : public Transport {
   std::shared_ptr<const Key> key_;
   std::uint16_t port_ = 0;
   std::vector<std::string> endpoints_;
-  // Each of these may use the ones before it.
+  // Each of these members may use the ones above it, so their order matters.
   Arena arena_;
   Mapping reply_buffers_;
   Acceptors acceptors_;

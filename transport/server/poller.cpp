@@ -142,7 +142,7 @@ void Poller::begin_pass() {
 }
 
 void Poller::make_room() {
-  // With a seat on its way back already, nobody else need leave.
+  // Evict nobody if a seat is free, or if a connection that has ended is about to free one.
   if (seated_.size() < handover_->seats || !handover_->room_wanted) return;
   if (std::any_of(seated_.begin(), seated_.end(), [](const Seated& each) { return each.connection->ended(); })) return;
   const auto oldest =

@@ -57,11 +57,11 @@ class Poller {
   /// Oldest first.
   std::vector<Seated> seated_;
   std::vector<pollfd> sleep_fds_;
-  /// The one that gave the last request.
+  /// The index in `seated_` of the connection that gave the last request.
   std::size_t current_ = 0;
   ConnectionId last_id_ = 0;
   ConnectionId last_request_ = 0;
-  /// The last to hold the session among the connections that a HELLO on their scheme closes.
+  /// On `tcp://`, a HELLO closes the previous holder's connection. This is that connection.
   ConnectionId closed_by_next_hello_ = 0;
   Time now_;
   Time spin_until_;

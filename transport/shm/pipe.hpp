@@ -52,7 +52,7 @@ class Pipe {
   MutableBytes ring_;
   Bells bells_;
   std::uint64_t position_ = 0;
-  /// As last seen. It is read again only when it holds this end up.
+  /// A cached copy, refreshed only when the ring looks full or empty.
   std::uint64_t their_position_ = 0;
 };
 

@@ -26,7 +26,7 @@ class Tls {
   Handshake shake_hands();
   [[nodiscard]] bool is_established() const;
 
-  /// As a Socket's. After a send that took less than all, the next must begin with the rest.
+  /// They give the bytes moved, or nothing once the connection has ended. After a partial send, send the rest next.
   std::optional<std::size_t> receive_some(MutableBytes into);
   std::optional<std::size_t> send_some(Bytes bytes);
 

@@ -8,5 +8,5 @@ dspark_library(dspark_checkpoint INTERNAL
     # From a config to a model
     config.cpp keys.cpp packaging.cpp rope.cpp
     # From a model to its tensors and its spec
-    checkpoint.cpp spec.cpp target.cpp tensors.cpp
+    checkpoint.cpp lender.cpp spec.cpp tensors.cpp
   LINKS dspark_base dspark_protocol nlohmann_json::nlohmann_json OpenSSL::Crypto)

@@ -9,7 +9,7 @@
 
 #include "base/setting_error.hpp"
 #include "drafter/checkpoint/identity.hpp"
-#include "drafter/checkpoint/target.hpp"
+#include "drafter/checkpoint/lender.hpp"
 
 namespace dspark::checkpoint {
 namespace {
@@ -137,7 +137,7 @@ void Checkpoint::borrow() {
                        fmt::format("{} borrows {} from its target model; give the target's folder or hub id",
                                    folder_.name(), fmt::join(borrowed_, " and ")));
   }
-  Target lender(target(), source_.download);
+  Lender lender(target(), source_.download);
   for (const Needed& needed : needed_tensors(config_)) {
     if (!tensors_.contains(needed.name)) add(needed, lender.lend(needed.name, config_));
   }

@@ -65,7 +65,7 @@ class Checkpoint {
   std::map<std::string, Found> tensors_;
   std::vector<std::string> borrowed_;
   std::vector<std::int32_t> draft_tokens_;
-  /// For each of those, its row in the files. Empty if they are in order there.
+  /// For each draft token, its row in the files. Empty if they are in order there.
   std::vector<std::size_t> draft_token_rows_;
 };
 

@@ -139,11 +139,8 @@ void read_masks(const Keys& keys, Config& config) {
   for (std::size_t layer = 0; layer < sliding.size(); ++layer) {
     model.layers[layer].causal = causal.flag(sliding[layer] && sliding_is_causal);
     if (!sliding[layer]) continue;
-    model.sliding_window = keys({"sliding_window", "swa_window_size"}).integer({model.block_size});
-    // A window that moves with the row counts the row itself.
-    model.layers[layer].reach = model.sliding_window - (model.window_moves ? 1 : 0);
+    model.layers[layer].sliding_window = keys({"sliding_window", "swa_window_size"}).integer({model.block_size});
   }
-  if (std::ranges::count(sliding, false) > 0) model.sliding_window = 0;
 }
 
 void read_layers(const Keys& keys, Config& config) {

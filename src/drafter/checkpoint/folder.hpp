@@ -22,7 +22,7 @@ struct HubFile {
   /// Empty for the newest.
   std::string commit;
   std::string name;
-  /// If not, it counts as absent when neither the hub nor its cache can tell.
+  /// An optional file counts as absent if the hub is offline and its cache does not know.
   bool required = true;
 };
 
@@ -67,7 +67,7 @@ class Folder {
 
   std::string name_;
   Download download_;
-  /// The config's, so that all files come from one.
+  /// The hub commit that the config came from. All other files come from it too.
   std::string commit_;
   std::map<std::string, std::shared_ptr<const File>> files_;
   std::map<std::string, std::string> shard_of_tensor_;

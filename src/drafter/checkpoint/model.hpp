@@ -14,8 +14,8 @@ enum class Activation { silu, gelu };
 
 /// What the block's rows attend to in one layer.
 struct LayerMask {
-  /// How many positions before the anchor the first row sees.
-  std::size_t reach = kMaxSize;
+  /// In positions, or 0 for none.
+  std::size_t sliding_window = 0;
   /// A row sees no later row of the block.
   bool causal = false;
 };
@@ -38,9 +38,7 @@ struct Model {
   float norm_epsilon = 0;
 
   std::vector<LayerMask> layers;
-  /// The sliding window if every layer has it, or else 0.
-  std::size_t sliding_window = 0;
-  /// Row k sees k positions fewer of a layer's reach, since the window moves with it.
+  /// A sliding window ends at each row of the block and counts that row. If false, it ends before the anchor.
   bool window_moves = true;
   bool attention_bias = false;
   float score_scale = 0;

@@ -52,7 +52,9 @@ Spec spec_for(const Model& model, const PartialSpec& given) {
         fmt::format("num_spec {} is above the checkpoint's block_size of {}{}; give at most {}", geometry.num_spec,
                     model.block_size, model.first_row > 0 ? " less its first row" : "", model.max_drafts()));
   }
-  const std::size_t window = model.sliding_window > 0 ? std::min(model.sliding_window, kLongestWindow) : kDefaultWindow;
+  // 0 unless every layer slides.
+  const std::size_t sliding = std::ranges::min(model.layers, {}, &LayerMask::sliding_window).sliding_window;
+  const std::size_t window = sliding > 0 ? std::min(sliding, kLongestWindow) : kDefaultWindow;
   geometry = with_sizes(geometry, static_cast<std::uint32_t>(window), given);
   spec.offers_margins = true;
   spec.offers_sampling = model.draft_vocab_size >= kSupportSize;

@@ -22,7 +22,7 @@ constexpr Duration kCrashGrace = 50ms;
 /// A GPU's driver can take seconds to let go of a killed process.
 constexpr int kStepTimeoutsToExit = 3;
 constexpr Duration kSettled = 10s;
-/// The owner says four times a second that an engine is connected.
+/// Well above the 250 ms between two calls of `keep_loaded`.
 constexpr Duration kShortestIdleUnload = 1s;
 
 /// A child that loads and then crashes, by itself or at its first call, is no better than one that does not load.

@@ -93,9 +93,9 @@ class Supervisor {
     /// Null if the child never became ready.
     std::shared_ptr<Instance> instance;
     Ending ending = Ending::fault;
-    /// Of a fault.
+    /// Why the child failed, if it did.
     std::string reason;
-    /// Those that the reason concerns.
+    /// The settings that could cure it.
     std::vector<std::string> settings;
   };
 
@@ -104,7 +104,7 @@ class Supervisor {
   void take_reload_request();
   /// From spawning one child until it has exited.
   Run run_child();
-  /// Leaves the two as they are if the new child fails, or `process` null if the old one has failed too.
+  /// If the new child fails, both arguments stay. If the old one has failed too, `process` becomes null.
   void replace_while_serving(std::unique_ptr<Process>& process, std::shared_ptr<Instance>& instance);
   /// Gives how the process ended.
   std::string end_child(Process& process, Instance* instance, Duration grace);
@@ -134,10 +134,10 @@ class Supervisor {
   std::promise<Arena> arena_given_;
   std::shared_future<Arena> arena_ = arena_given_.get_future();
   bool attach_called_ = false;
-  /// The one of the two that the owner waits on.
+  /// `first_loaded_` and then `first_attached_`: the one that the owner is waiting on.
   std::promise<void>* awaited_ = &first_loaded_;
 
-  /// For the next two.
+  /// Guards `latest_` and `permanent_failure_`.
   std::mutex mutex_;
   std::shared_ptr<Instance> latest_;
   std::string permanent_failure_;

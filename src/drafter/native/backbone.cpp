@@ -46,7 +46,7 @@ Backbone::Backbone(const checkpoint::Model& model, const Geometry& geometry, con
       taps_(max_context_rows(geometry), model.row_width()),
       projected_(max_context_rows(geometry), model.hidden),
       inputs_(max_step_rows(model, geometry), model.hidden),
-      turns_(max_step_rows(model, geometry), model.head_dim),
+      cos_sin_(max_step_rows(model, geometry), model.head_dim),
       keys_values_(max_step_rows(model, geometry), 2 * model.key_width()),
       residual_(max_block_rows(model, geometry), model.hidden),
       queries_(max_block_rows(model, geometry), model.query_width()),
@@ -65,9 +65,9 @@ Backbone::Backbone(const checkpoint::Model& model, const Geometry& geometry, con
 Blocks Backbone::run(const Batch& batch, std::int64_t last_position) {
   begin_context(batch);
   begin_blocks(batch, last_position);
-  compute_turns();
+  compute_rope();
   for (std::size_t layer = 0; layer < model_.layers.size(); ++layer) {
-    make_heads(batch, layer);
+    project_qkv(batch, layer);
     attend(batch, layer);
     feed_forward(weights_.layers[layer]);
   }
@@ -126,13 +126,13 @@ void Backbone::begin_blocks(const Batch& batch, std::int64_t last_position) {
   });
 }
 
-void Backbone::compute_turns() {
+void Backbone::compute_rope() {
   const std::size_t half = frequencies_.size();
   for_each(places_.size(), [&](std::size_t row) {
     for (std::size_t i = 0; i < half; ++i) {
       const float angle = static_cast<float>(places_[row].position) * frequencies_[i];
-      turns_[row][i] = model_.rope_amplitude * std::cos(angle);
-      turns_[row][half + i] = model_.rope_amplitude * std::sin(angle);
+      cos_sin_[row][i] = model_.rope_amplitude * std::cos(angle);
+      cos_sin_[row][half + i] = model_.rope_amplitude * std::sin(angle);
     }
   });
 }
@@ -182,7 +182,7 @@ void Backbone::convolve(const BranchWeights& weights, std::size_t side, Rows fro
 }
 
 /// Makes the layer's queries, keys and values, and stores those of the context.
-void Backbone::make_heads(const Batch& batch, std::size_t layer) {
+void Backbone::project_qkv(const Batch& batch, std::size_t layer) {
   const LayerWeights& weights = weights_.layers[layer];
   begin_branch(weights.attention);
   weights.key_value.multiply(inputs_.first(places_.size()), keys_values_.first(places_.size()));
@@ -193,7 +193,7 @@ void Backbone::make_heads(const Batch& batch, std::size_t layer) {
     const auto normalize_and_rotate = [&](float* heads, std::size_t count, std::span<const float> norm) {
       for (float* head = heads; head < heads + count * head_dim; head += head_dim) {
         kernels_.normalize(head, norm, model_.norm_epsilon, head);
-        kernels_.rotate(head, turns_[row], head_dim / 2);
+        kernels_.rotate(head, cos_sin_[row], head_dim / 2);
       }
     };
     normalize_and_rotate(keys_values_[row], model_.key_heads, weights.key_norm);
@@ -218,13 +218,17 @@ void Backbone::attend(const Batch& batch, std::size_t layer) {
   const std::size_t head_dim = model_.head_dim;
   const std::size_t heads_per_key = model_.query_heads / model_.key_heads;
   const std::size_t pieces = ceil_div(heads_per_key * size, kernels_.query_lanes);
+  const std::size_t window = model_.layers[layer].sliding_window;
+  // How many positions before the anchor the block's first row sees.
+  const auto seen_positions =
+      static_cast<std::int64_t>(window == 0 ? checkpoint::kMaxSize : window - (model_.window_moves ? 1 : 0));
   machine_.pool.run(drafting_.size() * model_.key_heads * pieces, [&](std::size_t task, std::size_t thread) {
     const std::size_t block = task / pieces / model_.key_heads;
     const std::size_t key_head = task / pieces % model_.key_heads;
     const std::size_t first_query = task % pieces * kernels_.query_lanes;
     const std::size_t column = key_head * heads_per_key * head_dim;
     const Entry& entry = batch.entries[drafting_[block]];
-    const std::int64_t edge = entry.anchor_pos - static_cast<std::int64_t>(model_.layers[layer].reach);
+    const std::int64_t edge = entry.anchor_pos - seen_positions;
     const Range seen = {std::clamp(edge, entry.range.begin, entry.range.end), entry.range.end};
     const auto [older, newer] = cache_.read({entry.slot, layer, key_head}, seen);
     const Rows own_keys = keys_values_.slice(context_rows_ + block * size, size).from_column(key_head * head_dim);

@@ -47,11 +47,11 @@ class Backbone {
   void project_rows();
   void take_projected_rows();
   void begin_blocks(const Batch& batch, std::int64_t last_position);
-  void compute_turns();
+  void compute_rope();
   void begin_branch(const BranchWeights& weights);
   void end_branch(const BranchWeights& weights, Rows results);
   void convolve(const BranchWeights& weights, std::size_t side, Rows from, Rows to);
-  void make_heads(const Batch& batch, std::size_t layer);
+  void project_qkv(const Batch& batch, std::size_t layer);
   void attend(const Batch& batch, std::size_t layer);
   void feed_forward(const LayerWeights& weights);
 
@@ -81,7 +81,7 @@ class Backbone {
   RowBuffer projected_;
   // A row for each context row and then for each block row.
   RowBuffer inputs_;
-  RowBuffer turns_;
+  RowBuffer cos_sin_;
   RowBuffer keys_values_;
   // A row for each block row.
   RowBuffer residual_;

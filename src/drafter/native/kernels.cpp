@@ -114,12 +114,12 @@ bool normalize(const float* from, std::span<const float> weight, float epsilon, 
   return std::isfinite(mean_square);
 }
 
-void rotate(float* head, const float* turn, std::size_t half) {
+void rotate(float* head, const float* cos_sin, std::size_t half) {
   for_lanes(half, [=](auto d, std::size_t i) HWY_ATTR {
     const auto x = hn::LoadU(d, head + i);
     const auto y = hn::LoadU(d, head + half + i);
-    const auto cosine = hn::LoadU(d, turn + i);
-    const auto sine = hn::LoadU(d, turn + half + i);
+    const auto cosine = hn::LoadU(d, cos_sin + i);
+    const auto sine = hn::LoadU(d, cos_sin + half + i);
     hn::StoreU(hn::NegMulAdd(y, sine, x * cosine), d, head + i);
     hn::StoreU(hn::MulAdd(x, sine, y * cosine), d, head + half + i);
   });

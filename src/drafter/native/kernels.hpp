@@ -129,8 +129,8 @@ struct Kernels {
   float (*dot)(const float* a, const float* b, std::size_t count) = nullptr;
   /// RMS norm; may work in place. False if the input's squares have no finite sum.
   bool (*normalize)(const float* from, std::span<const float> weight, float epsilon, float* to) = nullptr;
-  /// Turns each pair `head[i]`, `head[i + half]`. `turn` holds `half` cosines, then as many sines.
-  void (*rotate)(float* head, const float* turn, std::size_t half) = nullptr;
+  /// Rotates each pair `head[i]`, `head[i + half]`. `cos_sin` holds `half` cosines, then as many sines.
+  void (*rotate)(float* head, const float* cos_sin, std::size_t half) = nullptr;
   /// `to = silu(gate) × up`.
   void (*swiglu)(const float* gate, const float* up, std::size_t count, float* to) = nullptr;
   /// The same with GELU, in its tanh form.

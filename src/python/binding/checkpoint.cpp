@@ -20,8 +20,8 @@ double as_written(float value) { return nlohmann::json::parse(fmt::format("{}", 
 /// With the names of the fields of `torch_drafter.config.Config`.
 std::string model_json(const checkpoint::Model& model) {
   nlohmann::json masks = nlohmann::json::array();
-  for (const auto& [reach, causal] : model.layers) {
-    masks.push_back({reach == checkpoint::kMaxSize ? nlohmann::json() : nlohmann::json(reach), causal});
+  for (const auto& [window, causal] : model.layers) {
+    masks.push_back({window == 0 ? nlohmann::json() : nlohmann::json(window - (model.window_moves ? 1 : 0)), causal});
   }
   const std::array markov_names = {"vanilla", "vanilla", "gated", "rnn"};
   const bool usual_scores = model.score_scale == 1 / std::sqrt(static_cast<float>(model.head_dim));

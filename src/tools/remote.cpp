@@ -1,4 +1,4 @@
-#include "tools/target.hpp"
+#include "tools/remote.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 
 namespace dspark::tools {
 
-ClientOptions Target::client_options(std::string name) const {
+ClientOptions Remote::client_options(std::string name) const {
   return {.endpoint = endpoint,
           .spec = spec,
           .mode = mode,

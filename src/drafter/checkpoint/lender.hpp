@@ -7,11 +7,11 @@
 
 namespace dspark::checkpoint {
 
-/// The model that a drafter was trained for, as the lender of its embedding and output tables.
-class Target {
+/// Finds the embedding and output tables that a drafter borrows, in the files of its target model.
+class Lender {
  public:
   /// Throws ConfigError, here and below.
-  Target(const std::string& source, Download download);
+  Lender(const std::string& source, Download download);
 
   /// `table` is `kEmbedding` or `kOutputTable`. Also gives the model any factor that goes with the table.
   Located lend(const std::string& table, Config& drafter);

@@ -6,7 +6,7 @@
 namespace dspark::tools {
 
 /// The worker that a tool talks to.
-struct Target {
+struct Remote {
   std::string endpoint;
   std::string key_file;
   /// What the user gave of the spec, and all of it once the worker has been asked.

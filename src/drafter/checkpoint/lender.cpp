@@ -1,4 +1,4 @@
-#include "drafter/checkpoint/target.hpp"
+#include "drafter/checkpoint/lender.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -25,17 +25,17 @@ std::string name_of(const std::vector<std::string>& names, const std::string& us
 
 }  // namespace
 
-Target::Target(const std::string& source, Download download) : folder_(source, std::move(download)) {
+Lender::Lender(const std::string& source, Download download) : folder_(source, std::move(download)) {
   const std::string text = folder_.config().text(kMaxConfigBytes);
   config_ = folder_.config().blaming([&] { return parse_object(text, "it"); });
 }
 
-const Json& Target::setting(const char* key) const {
+const Json& Lender::setting(const char* key) const {
   const Json& top = member(config_, key);
   return top.is_null() ? member(member(config_, "text_config"), key) : top;
 }
 
-std::string Target::find(const std::string& table) {
+std::string Lender::find(const std::string& table) {
   const std::vector<std::string> names = folder_.tensor_names();
   std::string embedding =
       name_of(names, kEmbedding, {"backbone.embeddings.weight", "tok_embeddings.weight", "llm.embed.weight"});
@@ -49,7 +49,7 @@ std::string Target::find(const std::string& table) {
   return output.empty() && may_be_tied && !has_any ? embedding : output;
 }
 
-Located Target::lend(const std::string& table, Config& drafter) {
+Located Lender::lend(const std::string& table, Config& drafter) {
   Model& model = drafter.model;
   const auto refuse = [this](const std::string& reason) {
     throw SettingError({"target"}, fmt::format("{} {}; give the model that the drafter was trained for, not quantised",
