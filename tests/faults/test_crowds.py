@@ -13,6 +13,7 @@ from support.monitor import METRICS, get, scrape
 from support.streams import SCHEMES, SOAK, TCP_IOS, Engine, dial, framed, kill, opening
 from support.worker import BUILD, Worker, eventually
 
+SMALLEST_ALLOCATION_BYTES = 32
 PING = wire.frame(wire.PING, 1, 1)
 LONG_PING = wire.frame(wire.PING, 1, 1, bytes(3000))
 # To the worker, a peer whose machine died after the handshake is one that goes silent there.
@@ -127,6 +128,7 @@ def test_connections_killed_at_any_point_leave_nothing_behind(tcp_io):
             warm_kib, final_kib = churn(300), churn(cycles)
     print(f"{tcp_io}: {cycles} cycles, {warm_kib} then {final_kib} KiB resident, {worker.log.count(chr(10))} log lines")
     # A sanitizer holds on to freed memory, and reports leaks by itself.
-    assert final_kib - warm_kib < 256 or BUILD.name != "build"
+    if "DSPARK_SANITIZE:STRING=\n" in (BUILD / "CMakeCache.txt").read_text():
+        assert 1024 * (final_kib - warm_kib) < SMALLEST_ALLOCATION_BYTES * cycles
     # Three kinds of line, each with ten in ten seconds.
     assert worker.log.count("\n") <= 30 * (1 + (time.monotonic() - began) // 10)

@@ -2,12 +2,9 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,9 +12,6 @@ import torch
 from support import model_cases, wire
 
 import dsparkd
-from dsparkd.torch_drafter.checkpoint import save
-from dsparkd.torch_drafter.config import Config
-from dsparkd.torch_drafter.model import Model
 from dsparkd.torch_drafter.runner import CudaRunner
 
 DEVICE = os.environ.get("DSPARK_DEVICE", "cuda")
@@ -99,21 +93,3 @@ def test_the_batch_path_sends_the_bytes_of_a_tensor_on_the_device():
         with client_of(endpoint) as client:
             from_host = draft(client, rows.view(torch.uint8).numpy(), 0)
     assert np.array_equal(from_device, from_host) and len(np.unique(from_host, axis=0)) == 256
-
-
-def test_print_the_time_of_a_step_at_the_shape_of_the_4b_drafter(tmp_path):
-    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "vocab_size": 151936, "markov_rank": 256}
-    layers = {"num_hidden_layers": 5, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        save(Model(replace(Config.from_json(model_cases.Fixture("vanilla").config), **sizes, **layers)), tmp_path)
-    torch.cuda.empty_cache()
-    flags = (f"--drafter=torch:{tmp_path}", f"--device={DEVICE}", "--max-slots=1")
-    with worker(*flags) as endpoint, client_of(endpoint) as client:
-        rows, times_ms = torch.randn(128, 5 * 2560, device=DEVICE).bfloat16(), []
-        draft(client, rows, 0)
-        for first_pos in range(128, 256, 4):
-            start = time.perf_counter()
-            draft(client, rows[:4], first_pos)
-            times_ms.append(1000 * (time.perf_counter() - start))
-    print(f"\none request, 4 new rows, 7 drafts, on {DEVICE}: a median of {statistics.median(times_ms):.2f} ms")

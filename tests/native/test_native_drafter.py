@@ -12,13 +12,11 @@ import numpy as np
 import pytest
 from support import checkpoint_edits as edits
 from support import model_cases as cases
-from support import wire
+from support import rounded, wire
 from support.worker import Worker, run
 
 fixture_of = cache(cases.Fixture)
 VANILLA = fixture_of("vanilla")
-# Eight bits under a shared scale are coarser than bfloat16's eight: this is twice its tolerance, for logits up to 15.
-INT8 = cases.Tolerance(margin=0.7, confidence=0.06)
 SLOW_STEP_WARNING = "clients give up after 50 ms"
 
 
@@ -82,41 +80,26 @@ def test_a_result_depends_on_neither_the_batch_nor_the_threads(name, weights, is
 
 @on_each_instruction_set
 @pytest.mark.parametrize("name", cases.NAMES)
-def test_int8_stays_near_the_reference(name, isa):
+def test_int8_is_as_exact_as_float32_on_weights_that_it_holds_exactly(name, isa, tmp_path):
+    """The reference is `bf16`, which computes in float32. int4's is in tests/torch_drafter/test_int4.py."""
     fixture = fixture_of(name)
-    flags = ("--isa", isa, "--weights", "int8")
-    with serve(fixture.folder, fixture.geometry(40), *flags) as worker, worker.session() as session:
-        assert session.stats()["weights"] == "int8"
-        compared = 0
-        for case in fixture.cases_within(40):
-            (draft,) = cases.step(session, case.request(0))
-            largest = max(abs(logit) for row in fixture.logits(case, case.ids) for logit in row if math.isfinite(logit))
-            # With a selector, an error can also change which tokens are candidates.
-            allowed = INT8.margin * max(1, largest / 15) * (2 if "dflash2" in name else 1)
-            for at, token in enumerate(case.ids):
-                if draft.ids[at] != token:
-                    # A close call may go the other way, and the drafts after it then follow another token.
-                    assert case.margins[at] < allowed, case.name
-                    break
-                assert abs(draft.margin[at] - case.margins[at]) < allowed, case.name
-                assert abs(draft.confidence[at] - case.confidences[at]) < INT8.confidence, case.name
-                compared += 1
-        assert compared >= 0.85 * sum(len(case.ids) for case in fixture.cases_within(40))
+    rounded.round_checkpoint(fixture.copy_to(tmp_path), "int8")
 
+    def drafts(weights):
+        flags = ("--isa", isa, "--weights", weights)
+        with serve(tmp_path, fixture.geometry(40), *flags) as worker, worker.session() as session:
+            assert session.stats()["weights"] == weights
+            return rounded.drafts_of(session, fixture)
 
-@pytest.mark.parametrize("name", cases.NAMES)
-def test_int4_picks_a_token_that_the_reference_ranks_near_the_top(name):
-    """Four bits move the logits of these random models by about their margins, so equal ids are too much to ask."""
-    fixture = fixture_of(name)
-    with serve(fixture.folder, fixture.geometry(40), "--weights", "int4") as worker, worker.session() as session:
-        assert session.stats()["weights"] == "int4"
-        ranks = []
-        for case in fixture.cases_within(40):
-            (draft,) = cases.step(session, case.request(0))
-            ranks += [
-                (row > row[token]).sum() for token, row in zip(draft.ids, fixture.logits(case, draft.ids), strict=True)
-            ]
-    assert np.median(ranks) == 0 and np.percentile(ranks, 80) <= 4, sorted(ranks)
+    for draft, expected in zip(drafts("int8"), drafts("bf16"), strict=True):
+        assert draft.status == expected.status and any(draft.ids)
+        for at, token in enumerate(expected.ids):
+            assert abs(draft.margin[at] - expected.margin[at]) <= cases.FLOAT32.margin
+            assert abs(draft.confidence[at] - expected.confidence[at]) <= cases.FLOAT32.confidence
+            if draft.ids[at] != token:
+                # A tie may go the other way, and the drafts after it then follow another token.
+                assert expected.margin[at] <= cases.FLOAT32.margin
+                break
 
 
 @pytest.mark.release_only

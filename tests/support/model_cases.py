@@ -31,7 +31,8 @@ class Tolerance(NamedTuple):
 
 
 FLOAT32 = Tolerance(0.01, 0.001)
-BFLOAT16 = Tolerance(0.35, 0.03)
+# The weights are the reference's own, but every activation is rounded. On a CPU that gives errors of 0.24 and 0.011.
+BFLOAT16 = Tolerance(0.3, 0.015)
 
 
 class Stored(NamedTuple):
