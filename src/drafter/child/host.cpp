@@ -1,10 +1,6 @@
 #include "drafter/child/host.hpp"
 
-#include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
-
-#include <csignal>
 
 #include "base/unix_socket.hpp"
 #include "protocol/projection.hpp"
@@ -43,14 +39,6 @@ bool still_healthy(Drafter& drafter) {
 }
 
 }  // namespace
-
-void die_with_worker() {
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  ::fcntl(kControlFd, F_SETFD, FD_CLOEXEC);
-  // A worker that died before the first of these calls has set off no signal.
-  pollfd control{kControlFd, 0, 0};
-  if (::poll(&control, 1, 0) > 0 && (control.revents & POLLHUP) != 0) std::ignore = ::raise(SIGKILL);
-}
 
 void send_report(const Report& report) {
   const std::string line = to_line(report);

@@ -6,10 +6,6 @@
 
 namespace dspark::child {
 
-/// Has the kernel kill this process when the worker dies, even while the drafter hangs. A worker of this release
-/// sees to that by itself, but an older one does not.
-void die_with_worker();
-
 void send_report(const Report& report);
 
 /// Reports the drafter ready, takes the worker's memory, and serves calls until the worker closes the control socket.

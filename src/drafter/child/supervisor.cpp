@@ -53,7 +53,7 @@ void check_idle_unload(Duration idle_unload) {
 }
 
 Supervisor::Supervisor(ChildOptions options) : options_(std::move(options)) {
-  // A child dies with the thread that spawned it, so even the first comes from ours.
+  // A child may ask to die with the thread that spawned it (PR_SET_PDEATHSIG), so even the first comes from ours.
   auto loaded = first_loaded_.get_future();
   thread_ = start_thread("dspark-child", [this] { run(); });
   loaded.get();

@@ -38,7 +38,6 @@ std::optional<std::int32_t> sample_into(nb::handle logits, nb::handle key, nb::h
 }
 
 void bind_child(nb::module_& module) {
-  module.def("die_with_worker", child::die_with_worker);
   module.def("report_config_error", [](std::uint64_t generation, std::string message) {
     child::send_report({.generation = generation, .kind = child::Report::Kind::config, .message = std::move(message)});
   });

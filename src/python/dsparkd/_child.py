@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import logging
+import os
 import sys
 from typing import Any
 
@@ -30,7 +31,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
 
-    _core.die_with_worker()
+    os.set_inheritable(CONTROL_FD, False)
     with open(CONTROL_FD, "rb", closefd=False) as control:
         load = json.loads(control.readline())
     _send_output_to_log(load.get("log_level", "info"))

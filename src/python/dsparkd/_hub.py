@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dsparkd import _core
 from dsparkd.spec import ConfigError
 
 ANSWER_FD = 3
@@ -81,7 +80,6 @@ def _showing_progress(what: str, blobs: Path) -> Iterator[None]:
 
 
 def main() -> None:
-    _core.die_with_worker()
     repository, commit, name, need = sys.argv[1:]
     try:
         answer = {"path": download(repository, commit, name, required=need == "required")}
