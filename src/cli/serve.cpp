@@ -43,7 +43,8 @@ Fd queue_signals() {
 
 /// What can be told without loading the model is checked first, while the old child can still be kept.
 void reload(const DrafterChoice& choice, child::Supervisor& supervisor) try {
-  std::ignore = choice.check(supervisor.options().reload_beside);
+  if (const std::optional<Spec> spec = choice.check(supervisor.options().reload_beside))
+    supervisor.require_same_geometry(*spec);
   supervisor.reload();
 } catch (const std::exception& error) {
   log::error("the new drafter did not load, so the old one stays: {}", error.what());

@@ -1,9 +1,11 @@
 """`dsparkd serve --drafter torch:...`, as an operator runs it."""
 
 import json
+import signal
 
 import pytest
 from support import checkpoint_edits, model_cases
+from support.children import child_pid, has_ended
 from support.model_cases import Fixture
 from support.worker import Worker, run
 
@@ -41,6 +43,22 @@ def test_flags_override_the_defaults():
     with serve(fixture.folder, geometry, *flags, "--hidden=96") as worker, worker.session() as session:
         model_cases.check_batched(session, fixture, model_cases.BFLOAT16)
         assert session.stats()["dtype"] == "bfloat16"
+
+
+def test_a_reload_keeps_the_child_unless_the_checkpoint_could_take_its_place(tmp_path):
+    fixture = Fixture("vanilla")
+    with Worker(f"--drafter=torch:{fixture.copy_to(tmp_path)}", geometry=None) as worker:
+        for edit, cause in (
+            (checkpoint_edits.configure(mask_token_id=5), "another geometry"),
+            (checkpoint_edits.rewrite(checkpoint_edits.WEIGHTS, lambda data: data[:-100]), "cut off"),
+        ):
+            edit(tmp_path)
+            worker.process.send_signal(signal.SIGHUP)
+            worker.wait_for_log(f"the old one stays: .*{cause}")
+        assert not has_ended(child_pid(worker))
+        fixture.copy_to(tmp_path)
+        worker.process.send_signal(signal.SIGHUP)
+        child_pid(worker, 2)
 
 
 def test_a_flag_that_contradicts_the_checkpoint_is_refused():

@@ -88,6 +88,11 @@ void Supervisor::give_up(std::string reason) {
   permanent_failure_ = std::move(reason);
 }
 
+void Supervisor::require_same_geometry(const Spec& spec) const {
+  if (spec.geometry == first_offer_.spec.geometry) return;
+  throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
+}
+
 void Supervisor::reload() {
   reload_asked_ = true;
   wake_.signal();
@@ -219,9 +224,8 @@ std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t numb
   if (number == 1) {
     first_offer_ = {spec, declared.accepts_smaller_window};
     std::exchange(awaited_, &first_attached_)->set_value();
-  } else if (spec.geometry != first_offer_.spec.geometry) {
-    throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
   }
+  require_same_geometry(spec);
 
   auto instance = std::make_shared<Instance>(number, std::move(spec), ready.reads_step_ids);
   const Mailbox::Files& files = instance->mailbox.files();

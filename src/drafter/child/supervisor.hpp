@@ -82,6 +82,8 @@ class Supervisor {
   /// Why it has stopped restarting the child, as after three failed restarts in a row. Else empty.
   [[nodiscard]] std::string permanent_failure();
   [[nodiscard]] std::uint64_t restart_count() const { return restart_count_; }
+  /// Throws ConfigError if a child with this spec could not take the first one's place.
+  void require_same_geometry(const Spec& spec) const;
   void reload();
   /// Says that an engine is there or wants to be. It puts off the idle unload, or undoes it.
   void keep_loaded();
