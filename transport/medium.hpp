@@ -25,8 +25,6 @@ struct SchemeInfo {
   bool needs_probe = false;
   /// Its rows cross the network outside TLS, so with a key it is used only if the endpoint names it.
   bool bypasses_tls = false;
-  /// A HELLO closes the connection of this scheme that held the session before.
-  bool hello_closes_previous = false;
   /// If set, an endpoint without a scheme tries it only where this is true.
   bool (*may_reach)(const Endpoint& endpoint) = nullptr;
 };

@@ -106,7 +106,7 @@ class BareClient {
   std::size_t framing_bytes_ = sizeof(std::uint32_t);
   Mapping outbox_ = Mapping::anonymous(protocol::request_limit_bytes(spec_.geometry));
   std::vector<std::byte> inbox_ = std::vector<std::byte>(4096);
-  protocol::Step step_;
+  protocol::StepRequest step_;
   std::uint32_t session_ = static_cast<std::uint32_t>(::getpid());
   std::uint64_t seq_ = 0;
   std::int64_t position_ = 0;

@@ -112,9 +112,9 @@ class Contenders {
   /// Every round replaces the same positions, so one body serves for all. Gives its length up to the rows.
   std::size_t write_step(const Block& block) {
     if (block.requests == 0) return 0;
-    protocol::Step step{.head = {.entry_count = static_cast<std::uint16_t>(block.requests),
-                                 .row_count = block.requests * block.rows,
-                                 .row_bytes = static_cast<std::uint32_t>(spec_.geometry.row_bytes())}};
+    protocol::StepRequest step{.head = {.entry_count = static_cast<std::uint16_t>(block.requests),
+                                        .row_count = block.requests * block.rows,
+                                        .row_bytes = static_cast<std::uint32_t>(spec_.geometry.row_bytes())}};
     for (std::uint8_t slot = 0; slot < static_cast<std::uint8_t>(step.size()); ++slot) {
       step.entries.at(slot) = {
           .slot = slot, .flags = protocol::kNeedDraft, .row_count = block.rows, .anchor_pos = block.rows};

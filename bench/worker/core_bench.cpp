@@ -3,7 +3,7 @@
 
 #include "client/pending_round.hpp"
 #include "drafter/row_ring.hpp"
-#include "worker/state_machine.hpp"
+#include "worker/sessions/state_machine.hpp"
 
 namespace dspark {
 namespace {
@@ -58,7 +58,7 @@ class Steps {
   worker::StateMachine machine_{{drafter_->spec()}, "bench", counters_};
   std::vector<std::byte> request_ = std::vector<std::byte>(1 << 20);
   std::vector<std::byte> reply_ = std::vector<std::byte>(1 << 16);
-  protocol::Step step_;
+  protocol::StepRequest step_;
   std::size_t body_bytes_ = 0;
   std::uint64_t seq_ = 0;
   std::int64_t position_ = 0;

@@ -106,8 +106,10 @@ struct Round {
 struct RowRun {
   std::uint32_t slot = 0;
   std::int64_t first_pos = 0;
-  /// Whole rows, perhaps none. Of more than a window, the last window is kept.
+  /// The states of each row, perhaps of none. Of more than a window, the last window is kept.
   std::span<const std::byte> rows;
+  /// Each row's token id. They are needed if the drafter reads tokens, and otherwise not read.
+  std::span<const std::int32_t> tokens = {};
 };
 
 struct Resumption {
@@ -149,6 +151,8 @@ class DSPARK_EXPORT Client {
   /// What the rows to be appended must go through; null for whole rows. After `prefer_projected_rows`, call it before
   /// each round's rows are made, since only this call changes it. A change drops every window, and they refill.
   std::shared_ptr<const Projection> projection();
+  /// Of the rows to be appended. Only `projection` changes it.
+  [[nodiscard]] RowFormat row_format();
 
   /// Gives a free slot to a new request, which starts in prefill. Its first ask with an anchor starts it decoding.
   void admit(std::uint32_t slot);

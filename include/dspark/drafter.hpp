@@ -8,7 +8,7 @@
 #include <string>
 
 #include "dspark/arena.hpp"
-#include "dspark/spec.hpp"
+#include "dspark/row_format.hpp"
 
 namespace dspark {
 
@@ -42,6 +42,8 @@ struct Entry {
   std::int32_t anchor_token = 0;
   /// 1 to draw the drafts and write their distributions, 0 to take the best token.
   std::uint32_t sample = 0;
+  /// Seeds `sample()` too. Entries of different engines may have different ones.
+  std::uint64_t step_id = 0;
 };
 
 /// Where a step's results go. Each array has `num_spec` positions for each entry of the batch and starts as zeros.
@@ -58,20 +60,16 @@ struct Results {
 };
 
 struct Batch {
+  /// The first entry's.
   std::uint64_t step_id = 0;
   bool want_margins = false;
   std::span<const Entry> entries;
   /// They lie in the arena, with no promise of alignment. Valid until `step` returns.
   std::span<const std::byte> rows;
   Results results;
-  /// One for each entry if the batch holds the steps of several engines, or else empty.
-  std::span<const std::uint64_t> step_ids = {};
-  /// The rows have been through the drafter's `row_projection`.
-  bool projected = false;
+  RowFormat format = {};
 
-  [[nodiscard]] std::uint64_t step_id_of(std::size_t entry) const {
-    return step_ids.empty() ? step_id : step_ids[entry];
-  }
+  [[nodiscard]] std::uint64_t step_id_of(std::size_t entry) const { return entries[entry].step_id; }
 };
 
 /// A model's first step, which shrinks a row x to one vector: y = matrix · x, and then
@@ -85,6 +83,8 @@ struct Projection {
 };
 
 enum class Mode : std::uint32_t { greedy = 1, sampled = 2 };
+
+class Restartable;
 
 /// `spec` and `prepare` are first called while the server starts; from then on only its data thread calls.
 class DSPARK_EXPORT Drafter {
@@ -110,14 +110,13 @@ class DSPARK_EXPORT Drafter {
   /// A JSON object, whose keys join the worker's own in STATS.
   [[nodiscard]] virtual std::string stats() { return "{}"; }
 
-  /// For a drafter that can restart; asked before each HELLO and STEP. 0 while it is restarting, which makes the worker
-  /// answer INTERNAL. A new value means that it has forgotten every slot and the session.
-  [[nodiscard]] virtual std::uint64_t incarnation() { return 1; }
+  /// For a drafter that can be replaced while the worker runs; see dspark/restartable.hpp. Asked once.
+  [[nodiscard]] virtual Restartable* restartable() { return nullptr; }
   /// Whether a session may have a smaller window than the spec. Its ranges are then shorter, and nothing else changes.
   [[nodiscard]] virtual bool accepts_smaller_window() const { return false; }
-  /// Whether it seeds its draws with `Batch::step_id_of`. If not, sampled steps of different engines are never merged.
+  /// Whether it seeds its draws with each entry's `step_id`. If not, sampled steps with different ones are not merged.
   [[nodiscard]] virtual bool reads_step_ids() const { return false; }
-  /// Giving one, after `prepare`, offers sessions with projected rows. It must last until the incarnation changes.
+  /// Giving one, after `prepare`, offers sessions with projected rows. It must last until the drafter restarts.
   [[nodiscard]] virtual Projection row_projection() const { return {}; }
 };
 

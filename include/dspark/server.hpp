@@ -30,8 +30,6 @@ struct ServerOptions {
   /// says that it is unhealthy, 20 steps or sessions in a row fail as a whole, or the caller's transport throws.
   std::function<void(const std::string& reason)> on_drafter_dead;
   std::chrono::milliseconds step_timeout{10'000};
-  /// For a drafter that can restart: asked for /readyz, on the thread of the HTTP request.
-  std::function<bool()> drafter_ready;
   /// With 1, a HELLO may take the session from whoever has it. With up to 64, each engine reserves some of the slots.
   std::uint32_t max_engines = 1;
   /// The networks that may reach `metrics`, in CIDR notation. It may be empty only on loopback.

@@ -23,7 +23,8 @@ inline constexpr std::uint32_t kSupportSize = 32;
 /// The shape of the model and of a step. The defaults are DeepSeek-V4.1-Flash.
 struct Geometry {
   std::uint32_t hidden = 5120;
-  /// The target's layers whose outputs make a row; -1 is the embedding.
+  /// The target's layers whose outputs make a row. -1 is the embedding, and the target's depth is its output after
+  /// the final norm. A drafter that reads tokens may have none.
   std::vector<std::int32_t> taps = {37, 38, 39};
   /// How many of a request's newest positions the drafter sees.
   std::uint32_t window = 128;
@@ -34,13 +35,11 @@ struct Geometry {
   std::uint32_t max_slots = 4;
   /// Rows in one step, over all its requests. A longer window is sent in several steps.
   std::uint32_t max_rows = 512;
+  /// Each row comes with the token id of its position.
+  bool reads_tokens = false;
 
-  /// A row is one bf16 vector per tap.
+  /// Of a row's taps, one bf16 vector each. `RowFormat` has the size of a row as it is sent.
   [[nodiscard]] std::size_t row_bytes() const { return std::size_t{2} * hidden * taps.size(); }
-  /// A projected row is one bf16 vector.
-  [[nodiscard]] std::size_t sent_row_bytes(bool projected) const {
-    return projected ? std::size_t{2} * hidden : row_bytes();
-  }
   /// Throws ConfigError if the protocol cannot carry this shape.
   DSPARK_EXPORT void validate() const;
 
@@ -79,6 +78,7 @@ struct PartialSpec {
   std::optional<std::uint32_t> max_model_len;
   std::optional<Identity> identity;
   std::optional<Identity> markov_identity;
+  std::optional<bool> reads_tokens;
 };
 
 }  // namespace dspark

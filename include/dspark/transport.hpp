@@ -34,8 +34,9 @@ struct Request {
 };
 
 /// `arena_bytes` and `open` are called while the server starts, `wake` from any thread, and the rest by the data
-/// thread, which answers or closes each request before it calls `receive` again. An exception on that thread
-/// ends the serving, and is reported as a permanent failure.
+/// thread. An exception on that thread ends the serving, and is reported as a permanent failure.
+///
+/// A connection has one request at a time. Those of several connections may be unanswered at once.
 class DSPARK_EXPORT Transport {
  public:
   Transport() = default;
@@ -48,27 +49,18 @@ class DSPARK_EXPORT Transport {
 
   /// Waits for a request. Gives nothing if `wake` was called since the last return, or a connection has ended.
   virtual std::optional<Request> receive() = 0;
-  /// Answers the request last received with the first `bytes` of its `reply`.
-  virtual void send(std::size_t bytes) = 0;
+  /// A request that is there already.
+  virtual std::optional<Request> poll() = 0;
+  /// Answers the connection's request with the first `bytes` of its `reply`.
+  virtual void send(ConnectionId connection, std::size_t bytes) = 0;
   /// Does nothing if the connection has already ended.
   virtual void close(ConnectionId connection) = 0;
+  [[nodiscard]] virtual bool is_open(ConnectionId connection) const = 0;
+  /// While a connection holds a session, it must not be evicted to make room for another.
+  virtual void set_holds_session(ConnectionId connection, bool holds) = 0;
   virtual void wake() = 0;
-
-  /// This connection now holds the session: never evict it to make room for another.
-  virtual void protect(ConnectionId /*connection*/) {}
-  [[nodiscard]] virtual bool is_open(ConnectionId /*connection*/) const { return true; }
   /// The data thread's last call.
-  virtual void shut_down() {}
-  /// A HELLO on this connection has been accepted. Called before `protect`.
-  virtual void on_hello(ConnectionId /*connection*/) {}
-  /// The connection no longer holds a session.
-  virtual void unprotect(ConnectionId /*connection*/) {}
-
-  // A transport that overrides both lets the steps of several engines share a batch.
-  /// A request of another connection, if one is waiting, while earlier ones are still unanswered.
-  virtual std::optional<Request> receive_another() { return {}; }
-  /// As `send`, for the unanswered request of this connection.
-  virtual void send_reply_to(ConnectionId /*connection*/, std::size_t bytes) { send(bytes); }
+  virtual void shut_down() = 0;
 };
 
 }  // namespace dspark

@@ -2,12 +2,16 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 
 namespace dspark {
 
 using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 using Duration = Clock::duration;
+
+/// `Clock::now`, or a simulator's.
+using TimeSource = std::function<Time()>;
 
 inline constexpr Time kNever = Time::max();
 

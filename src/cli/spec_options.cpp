@@ -3,9 +3,11 @@
 namespace dspark::cli {
 namespace {
 
+void parse_field(const std::string& text, bool& flag) { flag = text == "true"; }
 void parse_field(const std::string& text, std::uint32_t& number) { number = number_between(text, 0U, UINT32_MAX); }
 void parse_field(const std::string& text, Identity& identity) { identity = parse_identity(text); }
 void parse_field(const std::string& text, std::vector<std::int32_t>& taps) {
+  if (text == "none") return;
   for (const std::string& item : split_list(text)) {
     const auto tap = parse_number<std::int32_t>(item);
     if (!tap) throw ConfigError("give layer numbers between commas, such as 37,38,39");
@@ -26,7 +28,8 @@ void declare_spec(Flags& flags, PartialSpec& given, const std::optional<Spec>& d
                            !defaults     ? "the worker's"
                            : kIsIdentity ? "zeros"
                                          : protocol::to_text(field.in(*defaults))),
-               [&target = given.*field.given](const std::string& text) { parse_field(text, target.emplace()); }});
+               [&target = given.*field.given](const std::string& text) { parse_field(text, target.emplace()); },
+               std::is_same_v<T, bool> ? Flag::Kind::toggle : Flag::Kind::value});
   });
 }
 

@@ -146,6 +146,8 @@ std::shared_ptr<const Projection> Client::projection() {
   return fetched ? std::shared_ptr<const Projection>(fetched, &fetched->view) : nullptr;
 }
 
+RowFormat Client::row_format() { return parts().rounds().slots.format(); }
+
 void Client::admit(std::uint32_t slot) { parts().rounds().slots.admit(slot); }
 
 std::span<std::byte> Client::append(std::uint32_t slot, std::int64_t first_pos, std::uint32_t row_count) {

@@ -137,10 +137,9 @@ protocol::Offer Connector::suitable_offer(transport::Link& link, const transport
   return *offer;
 }
 
-Bytes Connector::send_hello(transport::Link& link, Session& session, bool projected,
-                            const transport::Deadline& deadline) const {
-  std::vector<std::byte> message =
-      protocol::make_hello(options_.spec, options_.mode, options_.name, extensions_for(options_), projected);
+Bytes Connector::send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const {
+  std::vector<std::byte> message = protocol::make_hello(options_.spec, options_.mode, options_.name,
+                                                        extensions_for(options_), session.format.states);
   const protocol::Header request{.op = protocol::Op::hello,
                                  .seq = ++session.last_seq,
                                  .session = session.id,
@@ -155,14 +154,15 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   const Geometry& geometry = options_.spec.geometry;
   const std::size_t request_bytes = link.limits().request_bytes;
   const std::size_t prefix_bytes = protocol::max_step_prefix_bytes(geometry.max_slots);
-  if (request_bytes < prefix_bytes + geometry.row_bytes()) {
+  if (request_bytes < prefix_bytes + RowFormat::of(geometry).row_bytes()) {
     throw Mismatch("max_req is too small for one row; raise it or leave it out");
   }
 
   constexpr std::size_t kBodyAt = sizeof(protocol::Header);
   const std::optional<protocol::Offer> offer = prefers_projection_ ? ask_offer(link, deadline) : std::nullopt;
-  const bool projected = offer && offer->offers_projection;
-  Bytes reply = send_hello(link, session, projected, deadline);
+  const bool projects = offer && offer->offers_projection;
+  session.format = RowFormat::of(geometry, projects ? RowFormat::States::projection : RowFormat::States::taps);
+  Bytes reply = send_hello(link, session, deadline);
   const auto& given = options_.ask_for_spec;
   if (load<protocol::Header>(reply).status == FrameStatus::identity_mismatch && given &&
       reply.size() >= kBodyAt + sizeof(protocol::HelloReply)) {
@@ -170,7 +170,7 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
     const auto worker = load<protocol::HelloReply>(reply, kBodyAt);
     options_.spec.identity = given->identity.value_or(worker.identity);
     options_.spec.markov_identity = given->markov_identity.value_or(worker.markov_identity);
-    reply = send_hello(link, session, projected, deadline);
+    reply = send_hello(link, session, deadline);
   }
 
   const FrameStatus status = load<protocol::Header>(reply).status;
@@ -180,7 +180,7 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   // A worker without SPEC has no PROJECTION either, so its capability must not make the client reconnect for ever.
   session.worker_offers_projection =
       (worker.capabilities & protocol::kCanProjected) != 0 && (offer || !prefers_projection_);
-  if (projected && described && !session.worker_offers_projection) {
+  if (projects && described && !session.worker_offers_projection) {
     throw std::runtime_error("the worker has just stopped offering projected rows");
   }
   if (is_fatal(status)) {
@@ -207,11 +207,11 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   session.windows_kept.reset();
   if (session.has(protocol::kKeptWindows)) session.windows_kept = extensions.windows_kept == 1;
   session.row_limit = static_cast<std::uint32_t>(
-      std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / geometry.sent_row_bytes(projected)));
+      std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / session.format.row_bytes()));
   // After the HELLO, so that a change of the worker's weights from here on ends the session.
-  if (projected)
+  if (projects)
     projection_ = fetch_projection(link, geometry, projection_, options_.connect_timeout, deadline.cancel_fd);
-  session.projection = projected ? projection_ : nullptr;
+  session.projection = projects ? projection_ : nullptr;
 }
 
 /// The reply to a HELLO has only some of the fields, so a worker that can tell them all is asked.

@@ -47,7 +47,7 @@ class Connector {
   bool try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail);
   [[nodiscard]] protocol::Offer suitable_offer(transport::Link& link, const transport::Deadline& deadline) const;
   void greet(transport::Link& link, Session& session, const transport::Deadline& deadline);
-  Bytes send_hello(transport::Link& link, Session& session, bool projected, const transport::Deadline& deadline) const;
+  Bytes send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const;
   [[nodiscard]] std::string explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
                                             const transport::Deadline& deadline) const;
 

@@ -110,7 +110,7 @@ const std::shared_ptr<const FetchedProjection>& Driver::follow_projection() {
   if (!prefers_projection_ || state_ != State::idle) return projection_;
   take_session();
   if (session_.link && session_.projection != projection_) {
-    slots_->drop_windows(session_.projection != nullptr);
+    slots_->drop_windows(session_.format);
     projection_ = session_.projection;
   }
   park_session();

@@ -17,9 +17,11 @@ constexpr LongPing kProbe;
 }  // namespace
 
 transport::LinkShape link_shape(const Geometry& geometry, Bytes resident_rows) {
+  const std::size_t hello_bytes =
+      sizeof(protocol::Header) + sizeof(protocol::Hello) + std::span(geometry.taps).size_bytes();
   return {protocol::kServiceName,
           {protocol::request_limit_bytes(geometry), protocol::reply_limit_bytes(geometry)},
-          protocol::max_step_prefix_bytes(geometry.max_slots),
+          std::max(protocol::max_step_prefix_bytes(geometry.max_slots), hello_bytes),
           resident_rows,
           geometry.max_slots,
           bytes_of(kProbe)};

@@ -63,7 +63,7 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
   step_.head = {
       .step_id = step_.head.step_id + 1,
       .flags = static_cast<std::uint16_t>(step_flags_ | (step_.released.empty() ? 0 : protocol::kHasReleases)),
-      .row_bytes = static_cast<std::uint32_t>(slots_->row_bytes())};
+      .row_bytes = static_cast<std::uint32_t>(slots_->format().row_bytes())};
   for (std::size_t i = 0; i < plans_.size(); ++i) {
     if ((*slots_)[plans_[i].ask.slot].held.empty()) continue;
     std::uint32_t& rounds_waiting = (*slots_)[plans_[i].ask.slot].rounds_waiting;

@@ -75,7 +75,7 @@ class PendingRound {
   bool bulk_ = false;
   std::uint32_t catch_up_rows_ = 0;
 
-  protocol::Step step_;
+  protocol::StepRequest step_;
   std::vector<std::byte> prefix_;
   std::vector<Bytes> pieces_;
   protocol::StepReply reply_;

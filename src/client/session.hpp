@@ -16,6 +16,7 @@ struct Session {
 
   // What the HELLO settled.
   std::uint32_t extensions = 0;
+  RowFormat format;
   std::uint32_t row_limit = 0;
   /// Nothing if the worker cannot tell.
   std::optional<bool> windows_kept;

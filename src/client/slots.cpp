@@ -15,8 +15,8 @@ void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) 
   if (!holds) throw UsageError(fmt::format(complaint, std::forward<Args>(args)...));
 }
 
-SlotMemory make_rings(const Geometry& geometry, std::size_t row_bytes) {
-  return {geometry.max_slots, geometry.window * row_bytes, SlotMemory::Layout::mirrored};
+SlotMemory make_rings(const Geometry& geometry, const RowFormat& format) {
+  return {geometry.max_slots, geometry.window * format.row_bytes(), SlotMemory::Layout::mirrored};
 }
 
 /// The rows from `position` on are about to be replaced.
@@ -29,8 +29,8 @@ void cut_at(Slot& slot, std::int64_t position) {
 
 Slots::Slots(const Spec& spec, std::uint32_t first_generation)
     : spec_(spec),
-      row_bytes_(spec.geometry.row_bytes()),
-      rings_(make_rings(spec.geometry, row_bytes_)),
+      format_(RowFormat::of(spec.geometry)),
+      rings_(make_rings(spec.geometry, format_)),
       resident_memory_(rings_.resident()),
       slots_(spec.geometry.max_slots, Slot{.generation = first_generation - 1}) {}
 
@@ -83,23 +83,31 @@ MutableBytes Slots::append(std::uint32_t index, std::int64_t first_pos, std::uin
   return row_count == 0 ? MutableBytes{} : add_rows(index, {first_pos, first_pos + row_count});
 }
 
+std::size_t Slots::row_count_of(const RowRun& run) const {
+  return format_.states_bytes > 0 ? run.rows.size() / format_.states_bytes : run.tokens.size();
+}
+
 void Slots::append_batch(std::span<const RowRun> runs) {
   protocol::SlotSet seen;
   for (const RowRun& run : runs) {
-    require(run.rows.size() % row_bytes_ == 0, "slot {} is given {} bytes, but a row has {}", run.slot, run.rows.size(),
-            row_bytes_);
-    check_append(run.slot, run.first_pos, run.rows.size() / row_bytes_);
+    const std::size_t row_count = row_count_of(run);
+    require(run.rows.size() == row_count * format_.states_bytes, "slot {} is given {} bytes, but a row has {}",
+            run.slot, run.rows.size(), format_.states_bytes);
+    require(!format_.has_token || run.tokens.size() == row_count,
+            "slot {} is given {} rows and {} tokens; this drafter reads tokens, so give each row's", run.slot,
+            row_count, run.tokens.size());
+    check_append(run.slot, run.first_pos, row_count);
     require(!seen.contains(run.slot), "slot {} is given rows twice in one call", run.slot);
     seen.insert(run.slot);
   }
   for (const RowRun& run : runs) {
-    const auto row_count = static_cast<std::int64_t>(run.rows.size() / row_bytes_);
+    const auto row_count = static_cast<std::int64_t>(row_count_of(run));
     const std::int64_t kept = std::min<std::int64_t>(row_count, spec_.geometry.window);
     if (kept == 0) continue;
     // The rows that are skipped replace those held too.
     cut_at(slots_[run.slot], run.first_pos);
     const MutableBytes place = add_rows(run.slot, {run.first_pos + row_count - kept, run.first_pos + row_count});
-    copy_bytes(run.rows.last(place.size()), place);
+    format_.pack(run.rows.last(kept * format_.states_bytes), run.tokens.last(format_.has_token ? kept : 0), place);
   }
 }
 
@@ -158,17 +166,16 @@ void Slots::forget_synced() {
   for (Slot& slot : slots_) slot.synced = {};
 }
 
-void Slots::drop_windows(bool projected) {
-  const std::size_t row_bytes = spec_.geometry.sent_row_bytes(projected);
-  if (resident_memory_.empty()) rings_ = make_rings(spec_.geometry, row_bytes);
-  row_bytes_ = row_bytes;
+void Slots::drop_windows(const RowFormat& format) {
+  if (resident_memory_.empty()) rings_ = make_rings(spec_.geometry, format);
+  format_ = format;
   for (Slot& slot : slots_) slot.held.begin = slot.held.end;
   forget_synced();
 }
 
 MutableBytes Slots::rows(std::uint32_t index, Range range) const {
-  const std::size_t offset = static_cast<std::size_t>(range.begin) * row_bytes_ % rings_.slot_bytes();
-  return rings_.of(index).subspan(offset, range.size() * row_bytes_);
+  const std::size_t offset = static_cast<std::size_t>(range.begin) * format_.row_bytes() % rings_.slot_bytes();
+  return rings_.of(index).subspan(offset, range.size() * format_.row_bytes());
 }
 
 }  // namespace dspark::client

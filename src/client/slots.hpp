@@ -39,8 +39,8 @@ class Slots {
   /// The worker has lost every window.
   void forget_synced();
   /// Rows are of another kind from now on. Between rounds only.
-  void drop_windows(bool projected);
-  [[nodiscard]] std::size_t row_bytes() const { return row_bytes_; }
+  void drop_windows(const RowFormat& format);
+  [[nodiscard]] const RowFormat& format() const { return format_; }
   /// The round that sent this slot's rows has ended.
   void end_flight(std::uint32_t index);
   /// Those whose release the worker has not confirmed.
@@ -56,10 +56,11 @@ class Slots {
   Slot& in_use(std::uint32_t index);
   Slot& writable(std::uint32_t index);
   void check_append(std::uint32_t index, std::int64_t first_pos, std::size_t row_count);
+  [[nodiscard]] std::size_t row_count_of(const RowRun& run) const;
   MutableBytes add_rows(std::uint32_t index, Range added);
 
   Spec spec_;
-  std::size_t row_bytes_;
+  RowFormat format_;
   SlotMemory rings_;
   /// Those that were first made. The network may have registered them, so they are never replaced.
   Bytes resident_memory_;

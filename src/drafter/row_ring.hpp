@@ -10,7 +10,7 @@ class RowRing {
  public:
   explicit RowRing(const Geometry& geometry)
       : window_(geometry.window),
-        row_bytes_(geometry.row_bytes()),
+        row_bytes_(RowFormat::of(geometry).row_bytes()),
         memory_(geometry.max_slots, window_ * row_bytes_, SlotMemory::Layout::plain) {
     memory_.warn_if_it_cannot_fill();
   }

@@ -72,7 +72,7 @@ class HashDrafter final : public Drafter {
       out.ids[at] = drafts.id(spec_.geometry.vocab_size);
       out.confidences[at] = out.margins[at] = drafts.confidence();
       if (entry.sample == 0) continue;
-      out.ids[at] = sample(logits_for(drafts), {entry.sampling_key, batch.step_id_of(index), entry.anchor_pos + j},
+      out.ids[at] = sample(logits_for(drafts), {entry.sampling_key, entry.step_id, entry.anchor_pos + j},
                            out.support.subspan(at * kSupportSize).first<kSupportSize>(),
                            out.q.subspan(at * kSupportSize).first<kSupportSize>())
                         .value_or(-1);

@@ -5,7 +5,7 @@ pkg_check_modules(sodium REQUIRED IMPORTED_TARGET GLOBAL libsodium)
 
 dspark_library(dspark_protocol
   SOURCES
-    draft_table.cpp hello.cpp projection.cpp sampling.cpp
+    draft_table.cpp hello.cpp projection.cpp row_format.cpp sampling.cpp
     spec.cpp spec_fields.cpp spec_json.cpp status.cpp step.cpp step_reply.cpp
   LINKS dspark_base nlohmann_json::nlohmann_json PkgConfig::sodium ZLIB::ZLIB)
 target_include_directories(dspark_protocol SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})

@@ -56,9 +56,9 @@ void find_conflicts(Bytes body, const Offer& offer, Conflict conflict) {
   for (std::size_t i = 0; i < std::min<std::size_t>(hello.tap_count, geometry.taps.size()); ++i) {
     equal("a layer in taps", load<std::int32_t>(body, tap_offset(i)), geometry.taps[i]);
   }
-  const bool projected = hello.is_projected() && offer.offers_projection;
-  equal("the payload kind", hello.payload_kind, projected ? kPayloadProjected : kPayloadBf16Taps);
-  equal("row_bytes", hello.row_bytes, static_cast<std::int64_t>(geometry.sent_row_bytes(projected)));
+  const RowFormat format = row_format_for(hello, geometry, offer.offers_projection);
+  equal("the payload kind", hello.payload_kind, payload_kind_of(format));
+  equal("row_bytes", hello.row_bytes, static_cast<std::int64_t>(format.row_bytes()));
   equal("noise_token", hello.noise_token, geometry.noise_token);
   equal("vocab_size", hello.vocab_size, geometry.vocab_size);
   require(offers(worker, Mode{hello.sample_mode}), "the sample mode (1 greedy, 2 sampled)", hello.sample_mode,
@@ -73,16 +73,17 @@ void add_clause(std::string& text, std::string_view clause) { text.append(text.e
 }  // namespace
 
 std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name, std::uint32_t extensions,
-                                  bool projected) {
+                                  RowFormat::States states) {
   const Geometry& geometry = spec.geometry;
+  const RowFormat format = RowFormat::of(geometry, states);
   std::vector<std::byte> body(hello_bytes(geometry.taps.size()));
   store(body, 0,
         Hello{.num_spec = geometry.num_spec,
               .window = geometry.window,
               .hidden = geometry.hidden,
               .tap_count = static_cast<std::uint32_t>(geometry.taps.size()),
-              .payload_kind = projected ? kPayloadProjected : kPayloadBf16Taps,
-              .row_bytes = static_cast<std::uint32_t>(geometry.sent_row_bytes(projected)),
+              .payload_kind = payload_kind_of(format),
+              .row_bytes = static_cast<std::uint32_t>(format.row_bytes()),
               .noise_token = geometry.noise_token,
               .vocab_size = geometry.vocab_size,
               .max_model_len = spec.max_model_len,

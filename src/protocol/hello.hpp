@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "dspark/drafter.hpp"
-#include "protocol/wire.hpp"
+#include "protocol/row_format.hpp"
 
 namespace dspark::protocol {
 
@@ -33,7 +33,7 @@ struct Offer {
 
 /// The body of a client's HELLO. Its `spec.max_model_len` is what the session asks for.
 std::vector<std::byte> make_hello(const Spec& spec, Mode mode, std::string_view client_name,
-                                  std::uint32_t extensions = 0, bool projected = false);
+                                  std::uint32_t extensions = 0, RowFormat::States states = RowFormat::States::taps);
 
 /// Defaults if the body is too short to be one.
 inline Hello read_hello(Bytes body) { return body.size() < sizeof(Hello) ? Hello{} : load<Hello>(body); }

@@ -7,7 +7,7 @@
 
 #include "base/setting_error.hpp"
 #include "base/text.hpp"
-#include "protocol/wire.hpp"
+#include "protocol/row_format.hpp"
 
 namespace dspark {
 namespace {
@@ -23,8 +23,9 @@ void require_within(const char* setting, std::size_t value, std::size_t lowest, 
 
 void Geometry::validate() const {
   require_within("hidden", hidden, 1, 1 << 20);
-  if (taps.empty() || taps.size() > kMaxTaps) {
-    throw SettingError({"taps"}, fmt::format("there are {} taps; give 1 to {}", taps.size(), kMaxTaps));
+  if ((taps.empty() && !reads_tokens) || taps.size() > kMaxTaps) {
+    throw SettingError({"taps"}, fmt::format("there are {} taps; give 1 to {}, or none for a drafter that reads tokens",
+                                             taps.size(), kMaxTaps));
   }
   require_within("window", window, 1, std::numeric_limits<std::uint16_t>::max());
   require_within("num_spec", num_spec, 1, std::numeric_limits<std::uint8_t>::max());
@@ -32,10 +33,10 @@ void Geometry::validate() const {
   require_within("noise_token", noise_token, 0, vocab_size - 1);
   require_within("max_slots", max_slots, 1, kMaxExtendedSlots);
   if (max_rows == 0) throw SettingError({"max_rows"}, "max_rows is 0; give at least 1");
-  if (max_rows * row_bytes() > protocol::kMaxStepBytes) {
-    throw SettingError({"max_rows"},
-                       fmt::format("a step of {} rows takes {}, over the limit of {}; lower max_rows", max_rows,
-                                   mib_text(max_rows * row_bytes()), mib_text(protocol::kMaxStepBytes)));
+  if (const std::size_t step_bytes = max_rows * RowFormat::of(*this).row_bytes();
+      step_bytes > protocol::kMaxStepBytes) {
+    throw SettingError({"max_rows"}, fmt::format("a step of {} rows takes {}, over the limit of {}; lower max_rows",
+                                                 max_rows, mib_text(step_bytes), mib_text(protocol::kMaxStepBytes)));
   }
 }
 

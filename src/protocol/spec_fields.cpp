@@ -7,8 +7,11 @@
 
 namespace dspark::protocol {
 
+std::string to_text(bool flag) { return flag ? "true" : "false"; }
 std::string to_text(std::uint32_t number) { return std::to_string(number); }
-std::string to_text(const std::vector<std::int32_t>& taps) { return fmt::format("{}", fmt::join(taps, ",")); }
+std::string to_text(const std::vector<std::int32_t>& taps) {
+  return taps.empty() ? "none" : fmt::format("{}", fmt::join(taps, ","));
+}
 std::string to_text(const Identity& identity) { return to_hex(identity); }
 
 std::vector<std::string> given_names(const PartialSpec& given) {

@@ -47,19 +47,21 @@ void for_each_field(Visit visit) {
     visit(Field<Owner, T>{name, member, given, agreement, meaning});
   };
   field("hidden", &Geometry::hidden, &Given::hidden, equal, "The target's hidden size");
-  field("taps", &Geometry::taps, &Given::taps, equal, "The target's layers that make a row");
+  field("taps", &Geometry::taps, &Given::taps, equal, "The target's layers that make a row, or none");
   field("window", &Geometry::window, &Given::window, Agreement::window, "Positions that the drafter sees");
   field("num_spec", &Geometry::num_spec, &Given::num_spec, equal, "Drafts per request and round");
   field("vocab_size", &Geometry::vocab_size, &Given::vocab_size, equal, "Tokens in the vocabulary");
   field("noise_token", &Geometry::noise_token, &Given::noise_token, equal, "The drafter's mask token");
   field("max_slots", &Geometry::max_slots, &Given::max_slots, at_most, "Requests at once, up to 256");
   field("max_rows", &Geometry::max_rows, &Given::max_rows, at_most, "Rows in one step");
+  field("reads_tokens", &Geometry::reads_tokens, &Given::reads_tokens, equal, "Each row comes with its token id");
   field("max_model_len", &Spec::max_model_len, &Given::max_model_len, at_most, "The highest position");
   field("identity", &Spec::identity, &Given::identity, equal, "The drafter's identity: 64 hex digits");
   field("markov_identity", &Spec::markov_identity, &Given::markov_identity, equal, "The Markov head's identity");
 }
 
 /// A field's value as a person would write it.
+std::string to_text(bool flag);
 std::string to_text(std::uint32_t number);
 std::string to_text(const std::vector<std::int32_t>& taps);
 std::string to_text(const Identity& identity);

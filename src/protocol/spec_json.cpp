@@ -17,6 +17,7 @@ json encode(const T& value) {
 }
 json encode(const Identity& identity) { return to_hex(identity); }
 
+void decode(const json& value, bool& flag) { flag = value.get<bool>(); }
 void decode(const json& value, std::uint32_t& number) { number = whole_from_json<std::uint32_t>(value); }
 void decode(const json& value, Identity& identity) { identity = parse_identity(value.get<std::string>()); }
 void decode(const json& value, std::vector<std::int32_t>& taps) {
@@ -38,7 +39,10 @@ json spec_to_json(const Spec& spec) {
 Spec spec_from_json(const json& object) {
   Spec spec;
   for_each_field([&](const auto& field) {
-    decode((field.kInGeometry ? object.at("geometry") : object).at(field.name), field.in(spec));
+    const json& owner = field.kInGeometry ? object.at("geometry") : object;
+    // A flag that is left out is off.
+    if (std::is_same_v<decltype(field.in(spec)), bool&> && !owner.contains(field.name)) return;
+    decode(owner.at(field.name), field.in(spec));
   });
   for (const auto& [name, member] : kOffers) spec.*member = object.at(name).get<bool>();
   spec.geometry.validate();

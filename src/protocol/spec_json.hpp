@@ -9,8 +9,6 @@
 
 namespace dspark::protocol {
 
-/// The Python package of the first release refuses keys that it does not know, so this object never gains one. A new
-/// field travels beside it.
 nlohmann::json spec_to_json(const Spec& spec);
 
 /// Ignores keys that it does not know. Throws ConfigError if the geometry is not valid, and std::runtime_error or

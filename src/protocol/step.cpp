@@ -5,7 +5,7 @@
 namespace dspark::protocol {
 namespace {
 
-bool parse_entries(Bytes body, const Geometry& geometry, Step& step) {
+bool parse_entries(Bytes body, const Geometry& geometry, StepRequest& step) {
   SlotSet slots_seen;
   std::uint64_t row_count = 0;
   for (std::size_t i = 0; i < step.size(); ++i) {
@@ -17,7 +17,7 @@ bool parse_entries(Bytes body, const Geometry& geometry, Step& step) {
   return row_count == step.head.row_count;
 }
 
-bool parse_records(Bytes body, const Geometry& geometry, Step& step) {
+bool parse_records(Bytes body, const Geometry& geometry, StepRequest& step) {
   if ((step.head.flags & kMargins) != 0) return false;
   for (std::size_t i = 0; i < step.size(); ++i) {
     step.records[i] = load<SampleRecord>(body, step_table_bytes(step.size(), false) + i * sizeof(SampleRecord));
@@ -29,7 +29,7 @@ bool parse_records(Bytes body, const Geometry& geometry, Step& step) {
 
 }  // namespace
 
-FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, Step& step) {
+FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, StepRequest& step) {
   if (body.size() < sizeof(StepHead)) return FrameStatus::malformed;
   const StepHead& head = step.head = load<StepHead>(body);
   if (head.entry_count == 0) return FrameStatus::malformed;
@@ -38,8 +38,8 @@ FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, St
   const std::size_t table_bytes = step_table_bytes(step.size(), rules.sampled);
   const bool releases = rules.may_release && (head.flags & kHasReleases) != 0;
   const bool well_formed =
-      head.row_bytes == geometry.sent_row_bytes(rules.projected) && step.sampled() == rules.sampled &&
-      head.rows_offset % kRowAlignment == 0 && head.rows_offset >= table_bytes + (releases ? sizeof(SlotSet) : 0) &&
+      head.row_bytes == rules.row_bytes && step.sampled() == rules.sampled && head.rows_offset % kRowAlignment == 0 &&
+      head.rows_offset >= table_bytes + (releases ? sizeof(SlotSet) : 0) &&
       body.size() == head.rows_offset + std::size_t{head.row_count} * head.row_bytes &&
       parse_entries(body, geometry, step) && (!rules.sampled || parse_records(body, geometry, step));
   if (!well_formed) return FrameStatus::malformed;
@@ -48,7 +48,7 @@ FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, St
   return FrameStatus::ok;
 }
 
-std::size_t write_step_prefix(Step& step, MutableBytes body) {
+std::size_t write_step_prefix(StepRequest& step, MutableBytes body) {
   std::size_t table_bytes = step_table_bytes(step.size(), step.sampled());
   if ((step.head.flags & kHasReleases) != 0) {
     store(body, table_bytes, step.released);
@@ -67,7 +67,8 @@ std::size_t write_step_prefix(Step& step, MutableBytes body) {
 }
 
 std::uint32_t request_limit_bytes(const Geometry& geometry) {
-  const std::size_t largest = max_step_prefix_bytes(geometry.max_slots) + geometry.max_rows * geometry.row_bytes();
+  const std::size_t largest =
+      max_step_prefix_bytes(geometry.max_slots) + geometry.max_rows * RowFormat::of(geometry).row_bytes();
   return static_cast<std::uint32_t>(std::max<std::size_t>(largest, 16 << 20));
 }
 

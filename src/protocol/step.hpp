@@ -1,12 +1,12 @@
 // A STEP request, to and from bytes.
 #pragma once
 
+#include "protocol/row_format.hpp"
 #include "protocol/slot_set.hpp"
-#include "protocol/wire.hpp"
 
 namespace dspark::protocol {
 
-struct Step {
+struct StepRequest {
   StepHead head;
   std::array<StepEntry, kMaxExtendedSlots> entries;
   /// In use only with `kSampled`.
@@ -25,25 +25,23 @@ constexpr std::size_t step_table_bytes(std::size_t entry_count, bool sampled) {
   return sizeof(StepHead) + entry_count * (sizeof(StepEntry) + (sampled ? sizeof(SampleRecord) : 0));
 }
 
-/// The most that comes before the rows in a STEP message of ours. It is the same for all sessions of up to 32 slots.
+/// The most that comes before the rows in a STEP message of ours.
 constexpr std::size_t max_step_prefix_bytes(std::uint32_t max_slots) {
-  return sizeof(Header) +
-         round_up(step_table_bytes(std::max(max_slots, kMaxSlots), true) + sizeof(SlotSet), kRowAlignment);
+  return sizeof(Header) + round_up(step_table_bytes(max_slots, true) + sizeof(SlotSet), kRowAlignment);
 }
-static_assert(max_step_prefix_bytes(1) == 1632, "workers of the first release grant no more than this and the rows");
 
 /// What a session's STEPs are held to.
 struct StepRules {
   bool sampled = false;
   bool may_release = false;
-  bool projected = false;
+  std::size_t row_bytes = 0;
 };
 
 /// Checks the whole frame. `step` is meaningful only if the result is OK.
-FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, Step& step);
+FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, StepRequest& step);
 
 /// Writes the body up to the rows, and gives that length. Sets `step.head.rows_offset`.
-std::size_t write_step_prefix(Step& step, MutableBytes body);
+std::size_t write_step_prefix(StepRequest& step, MutableBytes body);
 
 /// The largest request and reply that a peer of this shape must take, and no less than what deployed clients ask for.
 std::uint32_t request_limit_bytes(const Geometry& geometry);

@@ -31,7 +31,8 @@ TrailerHead trailer_for(const StepReplyHead& head) {
   return {.entry_count = head.entry_count, .num_spec = head.num_spec};
 }
 
-std::string_view find_entry_fault(const Step& request, const Geometry& geometry, StepReply& reply, std::size_t i) {
+std::string_view find_entry_fault(const StepRequest& request, const Geometry& geometry, StepReply& reply,
+                                  std::size_t i) {
   const StepEntry& asked = request.entries[i];
   const EntryReply& answer = reply.entries[i];
   if (answer.status > EntryStatus::internal) return "an entry has an unknown status";
@@ -67,7 +68,7 @@ std::size_t write_step_reply(StepReply& reply, MutableBytes body) {
   return at + sizeof(std::uint32_t);
 }
 
-std::string_view parse_step_reply(Bytes body, const Step& request, const Geometry& geometry, StepReply& reply) {
+std::string_view parse_step_reply(Bytes body, const StepRequest& request, const Geometry& geometry, StepReply& reply) {
   if (body.size() < sizeof(StepReplyHead)) return "it is shorter than its head";
   const StepReplyHead& head = reply.head = load<StepReplyHead>(body);
   if (head.step_id != request.head.step_id) return "it answers another step";

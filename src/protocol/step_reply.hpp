@@ -35,6 +35,6 @@ constexpr std::size_t step_reply_bytes(std::size_t entry_count, std::size_t num_
 std::size_t write_step_reply(StepReply& reply, MutableBytes body);
 
 /// Reads the body of an OK reply to `request`. Gives the rule that it breaks, or nothing if it keeps all.
-std::string_view parse_step_reply(Bytes body, const Step& request, const Geometry& geometry, StepReply& reply);
+std::string_view parse_step_reply(Bytes body, const StepRequest& request, const Geometry& geometry, StepReply& reply);
 
 }  // namespace dspark::protocol

@@ -75,6 +75,8 @@ inline std::size_t seal_reply(const Header& request, FrameStatus status, std::si
 }
 
 inline constexpr std::uint32_t kPayloadBf16Taps = 1, kPayloadProjected = 2;
+/// Added to either.
+inline constexpr std::uint32_t kPayloadHasToken = 0x100;
 
 /// What a HELLO may ask for beyond the deployed protocol.
 inline constexpr std::uint32_t kManySlots = 1, kReleases = 2, kKeptWindows = 4;
@@ -117,8 +119,6 @@ struct Hello {
   Identity identity{};
   Identity markov_identity{};
   std::array<char, 48> name{};
-
-  [[nodiscard]] bool is_projected() const { return payload_kind == kPayloadProjected; }
 };
 static_assert(sizeof(Hello) == 192);
 

@@ -18,8 +18,7 @@ struct Server::Parts {
   Parts(const ServerOptions& given, Drafter& drafter, Transport* transport)
       : options(server::completed(given)),
         figures(options.max_engines),
-        health(drafter,
-               {options.step_timeout, options.on_drafter_dead, options.drafter_ready, &figures.drafter_restarts}) {
+        health(drafter, {options.step_timeout, options.on_drafter_dead, &figures.drafter_restarts}) {
     if (transport == nullptr) transport = &network.emplace(options.network, server::dspark_service(figures));
     worker.emplace(drafter, *transport, figures, health, options.name, options.cpu, std::move(options.faults));
     if (!options.metrics.empty())
@@ -27,12 +26,11 @@ struct Server::Parts {
                    [this](std::string_view path) { return page(path); });
     // A scrape never wakes the data thread. A status file has the figures refreshed anyway.
     if (http && options.status_file.empty()) {
-      refresher.emplace("dspark-figures", std::chrono::seconds{5},
-                        [this] { worker->dispatcher().refresh_drafter_stats(); });
+      refresher.emplace("dspark-figures", std::chrono::seconds{5}, [this] { worker->refresh_drafter_stats(); });
     }
     // Last, so that a worker that fails to start leaves the file of a running one alone.
     if (!options.status_file.empty()) {
-      status_file.emplace(options.status_file, endpoints(), [this] { return worker->dispatcher().stats(); });
+      status_file.emplace(options.status_file, endpoints(), [this] { return worker->stats(); });
     }
   }
 
@@ -41,8 +39,8 @@ struct Server::Parts {
   }
 
   [[nodiscard]] std::string unreadiness() {
-    return worker->dispatcher().is_draining() ? "the worker is draining"
-                                              : health.unreadiness(figures.engine_connected());
+    return worker->dispatcher().sessions().is_draining() ? "the worker is draining"
+                                                         : health.unreadiness(figures.engine_connected());
   }
 
   [[nodiscard]] ops::Page page(std::string_view path) {
@@ -50,7 +48,7 @@ struct Server::Parts {
       return trouble.empty() ? ops::Page{.text = "ok\n"} : ops::Page{"503 Service Unavailable", trouble + '\n'};
     };
     if (path == "/metrics")
-      return {.text = ops::render_metrics(figures, unreadiness().empty(), worker->dispatcher().drafter_stats())};
+      return {.text = ops::render_metrics(figures, unreadiness().empty(), worker->dispatcher().stats().drafter_json())};
     if (path == "/healthz") return verdict(health.permanent_failure());
     if (path == "/readyz") return verdict(unreadiness());
     return {"404 Not Found", "there are /metrics, /healthz and /readyz\n"};
@@ -78,12 +76,12 @@ Server::~Server() = default;
 std::uint16_t Server::port() const { return parts_->network ? parts_->network->port() : 0; }
 std::vector<std::string> Server::endpoints() const { return parts_->endpoints(); }
 std::uint16_t Server::metrics_port() const { return parts_->http ? parts_->http->port() : 0; }
-std::string Server::stats() const { return parts_->worker->dispatcher().stats(); }
+std::string Server::stats() const { return parts_->worker->stats(); }
 bool Server::engine_connected() const { return parts_->figures.engine_connected(); }
 
 void Server::drain(std::chrono::milliseconds timeout) {
   const Time deadline = Clock::now() + timeout;
-  parts_->worker->dispatcher().drain();
+  parts_->worker->dispatcher().sessions().drain();
   while (parts_->figures.pooled_engines.get() > 0 && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds{10});
   }

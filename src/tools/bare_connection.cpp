@@ -11,7 +11,7 @@ BareConnection::BareConnection(const Remote& remote, bool for_steps)
     : geometry_(remote.spec.geometry),
       row_count_(for_steps ? std::min(geometry_.window, geometry_.max_rows) : 0),
       timeout_(remote.timeout),
-      rows_(row_count_ * geometry_.row_bytes()),
+      rows_(row_count_ * RowFormat::of(geometry_).row_bytes()),
       dialer_(remote.endpoint, for_steps ? client::link_shape(geometry_, rows_) : client::small_link_shape(),
               transport::Key::load(remote.key_file)) {}
 
@@ -41,9 +41,9 @@ Duration BareConnection::ping() {
 
 void BareConnection::cut_off_request(double share) {
   const Bytes rows = rows_;
-  protocol::Step step{.head = {.entry_count = 1,
-                               .row_count = row_count_,
-                               .row_bytes = static_cast<std::uint32_t>(geometry_.row_bytes())}};
+  protocol::StepRequest step{.head = {.entry_count = 1,
+                                      .row_count = row_count_,
+                                      .row_bytes = static_cast<std::uint32_t>(RowFormat::of(geometry_).row_bytes())}};
   step.entries[0] = {.flags = protocol::kNewGeneration, .row_count = row_count_, .anchor_pos = row_count_};
   std::array<std::byte, protocol::max_step_prefix_bytes(1)> prefix{};
   const std::size_t table_bytes =

@@ -100,7 +100,7 @@ BenchReport::Result measure(Shape shape, const std::string& endpoint, const Geom
   }
   return {shape,
           endpoint,
-          shape.requests * shape.rows * geometry.row_bytes(),
+          shape.requests * shape.rows * RowFormat::of(geometry).row_bytes(),
           Latency(std::move(total)),
           Latency(std::move(worker)),
           Latency(std::move(rest))};

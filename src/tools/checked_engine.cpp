@@ -33,7 +33,7 @@ CheckedEngine::CheckedEngine(const Remote& remote, bool expect_hash)
       expect_hash_(expect_hash),
       client_(remote.client_options("dsparkd-hammer")),
       windows_(remote.spec.geometry.max_slots, {{}, std::vector<std::uint64_t>(remote.spec.geometry.window)}),
-      scratch_row_(remote.spec.geometry.row_bytes()) {}
+      scratch_row_(RowFormat::of(remote.spec.geometry).row_bytes()) {}
 
 void CheckedEngine::note(std::string action) {
   if (actions_.size() == kActionsKept) actions_.pop_front();

@@ -1,4 +1,7 @@
 dspark_library(dspark_worker
-  SOURCES batcher.cpp dispatcher.cpp engines.cpp step_queue.cpp
-    health.cpp injector.cpp state_machine.cpp stats.cpp worker.cpp
+  SOURCES
+    dispatcher.cpp injector.cpp restarts.cpp stats.cpp worker.cpp
+    health/health.cpp
+    scheduling/batcher.cpp scheduling/step_queue.cpp
+    sessions/engines.cpp sessions/sessions.cpp sessions/state_machine.cpp
   LINKS dspark_protocol dspark_transport)

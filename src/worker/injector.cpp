@@ -55,7 +55,7 @@ std::optional<std::size_t> Injector::tamper(const StateMachine& machine, Mutable
   return edited.size();
 }
 
-void Injector::report_entries(const protocol::Step& step) const {
+void Injector::report_entries(const protocol::StepRequest& step) const {
   for (const protocol::StepEntry& entry : std::span(step.entries).first(step.size())) {
     faults_.on_entry({step.head.step_id, entry.slot, entry.generation, entry.first_pos, entry.row_count,
                       entry.anchor_token, entry.anchor_pos, (entry.flags & protocol::kNewGeneration) != 0,
@@ -65,7 +65,7 @@ void Injector::report_entries(const protocol::Step& step) const {
 
 /// Leaves a reply that is consistent in every other way, so that a client's handling of the status is what is tested.
 void Injector::override_entries(const StateMachine& machine, MutableBytes body) {
-  const protocol::Step& step = machine.step();
+  const protocol::StepRequest& step = machine.step();
   const Geometry& geometry = machine.geometry();
   protocol::parse_step_reply(body, step, geometry, scratch_);
   bool hit = false;

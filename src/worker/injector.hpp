@@ -6,7 +6,7 @@
 #include "base/fd.hpp"
 #include "base/log.hpp"
 #include "dspark/faults.hpp"
-#include "worker/state_machine.hpp"
+#include "worker/sessions/state_machine.hpp"
 
 namespace dspark::worker {
 
@@ -27,7 +27,7 @@ class Injector {
   std::optional<std::size_t> tamper(const StateMachine& machine, MutableBytes reply, std::size_t reply_bytes);
 
  private:
-  void report_entries(const protocol::Step& step) const;
+  void report_entries(const protocol::StepRequest& step) const;
   void override_entries(const StateMachine& machine, MutableBytes body);
 
   Faults faults_;

@@ -10,12 +10,30 @@ json drafter_figures(std::string_view drafter_json) {
   return parsed.is_object() ? parsed : json::object();
 }
 
-std::string render_stats(const Figures& figures, std::string_view name, Duration uptime, std::string_view drafter_json,
-                         std::optional<std::uint32_t> session) {
+void Stats::set_drafter_json(std::string text) {
+  if (text == drafter_json_) return;
+  const std::lock_guard lock(mutex_);
+  drafter_json_.swap(text);
+}
+
+std::string Stats::drafter_json() {
+  const std::lock_guard lock(mutex_);
+  return drafter_json_;
+}
+
+std::size_t Stats::write_reply(std::uint32_t session, MutableBytes body) const {
+  std::string text = render(drafter_json_, session);
+  if (text.size() > body.size()) text = render({}, session);
+  copy_bytes(std::as_bytes(std::span(text)), body);
+  return text.size();
+}
+
+std::string Stats::render(std::string_view drafter_json, const json& session) const {
   json stats = drafter_figures(drafter_json);
+  const Figures& figures = *figures_;
   const Counters& counters = figures.counters;
-  stats["worker"] = name;
-  stats["session"] = session ? json(*session) : json();
+  stats["worker"] = name_;
+  stats["session"] = session;
   stats["pooled_engines"] = figures.pooled_engines.get();
   stats["engines"] = json::array();
   for (const EngineFigures& engine : figures.engines) {
@@ -25,7 +43,7 @@ std::string render_stats(const Figures& figures, std::string_view name, Duration
                                 {"steps", engine.steps.get()},
                                 {"connected", engine.scheme.get() != 0}});
   }
-  stats["uptime_s"] = static_cast<double>(whole_ms(uptime)) / 1000;
+  stats["uptime_s"] = static_cast<double>(whole_ms(Clock::now() - started_)) / 1000;
   stats["worker_us_p50"] = figures.worker_us.quantile(0.5);
   stats["worker_us_p99"] = figures.worker_us.quantile(0.99);
   for_each_counter(figures, [&](const char* key, std::uint64_t value, bool /*is_failure*/) { stats[key] = value; });

@@ -45,7 +45,10 @@ void check_options(const std::string& name, std::optional<unsigned> cpu) {
 }
 
 MessageLimits message_limits(const Geometry& geometry) {
-  return {protocol::request_limit_bytes(geometry), protocol::reply_limit_bytes(geometry)};
+  // A client may leave room for more entries than this worker has slots.
+  Geometry widest = geometry;
+  widest.max_slots = kMaxExtendedSlots;
+  return {protocol::request_limit_bytes(widest), protocol::reply_limit_bytes(geometry)};
 }
 
 Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
@@ -57,7 +60,8 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, Drafter
   const MessageLimits limits = message_limits(spec.geometry);
   // The transport's buffers, and then room for the rows of a merged batch.
   const std::size_t transport_bytes = transport.arena_bytes(limits);
-  const std::size_t staging_bytes = figures.engines.size() > 1 ? spec.geometry.max_rows * spec.geometry.row_bytes() : 0;
+  const std::size_t staging_bytes =
+      figures.engines.size() > 1 ? spec.geometry.max_rows * RowFormat::of(spec.geometry).row_bytes() : 0;
   arena_ = make_arena(transport_bytes + staging_bytes);
   drafter.prepare(arena_);
   dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults),
@@ -74,6 +78,17 @@ Worker::~Worker() {
   contain(log_, "the transport", [this] { transport_->wake(); });
 }
 
+void Worker::refresh_drafter_stats() {
+  dispatcher_->stats().want_drafter_json();
+  contain(log_, "the transport", [this] { transport_->wake(); });
+}
+
+std::string Worker::stats() {
+  std::string text = dispatcher_->stats().render();
+  refresh_drafter_stats();
+  return text;
+}
+
 void Worker::run(const std::stop_token& stop) {
   dispatcher_->publish();
   started_ = true;
@@ -86,7 +101,7 @@ void Worker::run(const std::stop_token& stop) {
 void Worker::serve(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     if (!dispatcher_->has_steps()) {
-      if (const auto request = transport_->receive()) dispatcher_->handle(*request, Clock::now());
+      if (const auto request = transport_->receive()) dispatcher_->handle(*request);
     }
     if (dispatcher_->has_steps()) dispatcher_->take_turn();
     dispatcher_->publish();

@@ -22,7 +22,12 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
   ~Worker();
 
+  /// Any thread may call these.
   Dispatcher& dispatcher() { return *dispatcher_; }
+  /// Has the data thread fetch the drafter's figures.
+  void refresh_drafter_stats();
+  /// With the drafter's figures as they were last fetched. It refreshes them for the next call.
+  [[nodiscard]] std::string stats();
 
  private:
   void run(const std::stop_token& stop);

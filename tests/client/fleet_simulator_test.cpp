@@ -2,9 +2,9 @@
 // wrong.
 #include <gtest/gtest.h>
 
-#include <deque>
 #include <list>
 
+#include "client/direct_link.hpp"
 #include "client/driver.hpp"
 #include "client/simulated_world.hpp"
 #include "drafter/hash_rule.hpp"
@@ -13,7 +13,6 @@ namespace dspark::test {
 namespace {
 
 using namespace std::chrono_literals;
-using transport::Progress;
 
 constexpr std::uint32_t kWorkers = 3, kEngines = 6, kPlaces = 3, kSlotsEach = 2;
 
@@ -33,101 +32,18 @@ ClientOptions engine_options() {
   return {.spec = spec_with(kSlotsEach, 0), .bulk_deadline = 100ms, .ask_for_spec = PartialSpec{}};
 }
 
-struct Wire {
-  ConnectionId id = 0;
-  std::vector<std::byte> request;
-  std::vector<std::byte> reply;
-  std::optional<std::size_t> reply_bytes = std::nullopt;
-  bool open = true;
-};
+struct FleetWorker {
+  FleetWorker(std::uint8_t weights, TimeSource clock)
+      : drafter(make_hash_drafter(spec_with(kPlaces * kSlotsEach, weights))),
+        direct(*drafter, kPlaces, std::move(clock)) {}
 
-class FleetWorker final : private Transport {
- public:
-  explicit FleetWorker(std::uint8_t weights)
-      : spec_(spec_with(kPlaces * kSlotsEach, weights)),
-        drafter_(make_hash_drafter(spec_)),
-        health_(*drafter_, {}),
-        staging_(spec_.geometry.max_rows * spec_.geometry.row_bytes()),
-        dispatcher_(*drafter_, *this, figures_, health_, "simulated", {}, staging_) {}
-  FleetWorker(const FleetWorker&) = delete;
-  FleetWorker& operator=(const FleetWorker&) = delete;
-  ~FleetWorker() override {
-    for (const auto& wire : wires_) wire->open = false;
-  }
-
-  std::shared_ptr<Wire> accept() {
-    wires_.push_back(std::make_shared<Wire>(Wire{wires_.size() + 1, {}, std::vector<std::byte>(4096)}));
-    return wires_.back();
-  }
-  /// The connector waits on the real clock, so a HELLO is answered at once.
-  void deliver(Wire& wire, Time now) {
-    const Request request{wire.id, Scheme::custom, wire.request, wire.reply};
-    if (load<protocol::Header>(wire.request).op == protocol::Op::step) return waiting_.push_back(request);
-    dispatcher_.publish();
-    dispatcher_.handle(request, now);
-  }
-  void take_turn() { dispatcher_.take_turn(); }
-  void drain() { dispatcher_.drain(); }
-  [[nodiscard]] std::uint64_t merged_steps() const { return figures_.merged_steps.get(); }
-
- private:
-  [[nodiscard]] std::size_t arena_bytes(MessageLimits /*limits*/) const override { return 0; }
-  void open(MessageLimits /*limits*/, const Arena& /*arena*/) override {}
-  std::optional<Request> receive() override { return {}; }
-  void send(std::size_t /*bytes*/) override {}
-  void wake() override {}
-  void close(ConnectionId id) override { wires_[id - 1]->open = false; }
-  [[nodiscard]] bool is_open(ConnectionId id) const override { return wires_[id - 1]->open; }
-  void send_reply_to(ConnectionId id, std::size_t bytes) override { wires_[id - 1]->reply_bytes = bytes; }
-  std::optional<Request> receive_another() override {
-    if (waiting_.empty()) return {};
-    const Request request = waiting_.front();
-    waiting_.pop_front();
-    return request;
-  }
-
-  Spec spec_;
-  std::unique_ptr<Drafter> drafter_;
-  worker::Figures figures_{kPlaces};
-  worker::DrafterHealth health_;
-  std::vector<std::byte> staging_;
-  std::vector<std::shared_ptr<Wire>> wires_;
-  std::deque<Request> waiting_;
-  worker::Dispatcher dispatcher_;
+  std::unique_ptr<Drafter> drafter;
+  DirectWorker direct;
 };
 
 struct Fleet {
   Time now = Clock::now();
   std::array<std::unique_ptr<FleetWorker>, kWorkers> workers;
-};
-
-class FleetLink final : public transport::Link {
- public:
-  FleetLink(Fleet& fleet, FleetWorker& worker)
-      : Link(Scheme::custom, {1U << 20, 4096}), fleet_(&fleet), worker_(&worker), wire_(worker.accept()) {}
-  FleetLink(const FleetLink&) = delete;
-  FleetLink& operator=(const FleetLink&) = delete;
-  ~FleetLink() override { wire_->open = false; }
-
-  bool begin(const transport::Call& call) override {
-    wire_->reply_bytes.reset();
-    wire_->request.assign(call.prefix.begin(), call.prefix.end());
-    for (const Bytes piece : call.pieces) wire_->request.insert(wire_->request.end(), piece.begin(), piece.end());
-    if (wire_->open) worker_->deliver(*wire_, fleet_->now);
-    return true;
-  }
-  Progress receive_some() override {
-    return !wire_->open ? fail("cut") : wire_->reply_bytes ? Progress::done : Progress::pending;
-  }
-  bool wait_to_receive(const transport::Deadline& /*deadline*/) override { return false; }
-  [[nodiscard]] Bytes reply() const override { return Bytes(wire_->reply).first(wire_->reply_bytes.value_or(0)); }
-  [[nodiscard]] bool has_hung_up() const override { return !wire_->open; }
-  void kill() override { wire_->open = false; }
-
- private:
-  Fleet* fleet_;
-  FleetWorker* worker_;
-  std::shared_ptr<Wire> wire_;
 };
 
 class FleetEngine final : private SimulatedBackground {
@@ -192,7 +108,7 @@ class FleetEngine final : private SimulatedBackground {
   transport::Dialed dial(const std::string& endpoint, Duration /*timeout*/) override {
     const auto& worker = fleet_->workers.at(std::stoul(endpoint));
     if (!worker || dice_.one_in(10)) throw std::runtime_error("unreachable");
-    return {std::make_unique<FleetLink>(*fleet_, *worker), endpoint};
+    return {std::make_unique<DirectLink>(worker->direct, [this] { return now(); }), endpoint};
   }
   void reconnect(client::Session session, std::string_view why) override {
     ++(*census_)[why];
@@ -223,14 +139,15 @@ void run_fleet(std::uint64_t seed, Census& census) {
       auto& worker = fleet.workers[index];
       if (!worker) {
         if (tick > 0 && !dice.one_in(50)) continue;
-        worker = std::make_unique<FleetWorker>(static_cast<std::uint8_t>(dice.between(0, 2)));
+        worker = std::make_unique<FleetWorker>(static_cast<std::uint8_t>(dice.between(0, 2)),
+                                               [&fleet] { return fleet.now; });
         ends_at[index] = fleet.now + dice.between(2, 40) * 1s;
       }
       if (dice.one_in(1000)) frozen_until[index] = fleet.now + dice.between(1, 500) * 1ms;
-      if (fleet.now + 1s >= ends_at[index] && dice.one_in(100)) worker->drain();
-      if (fleet.now >= frozen_until[index]) worker->take_turn();
+      if (fleet.now + 1s >= ends_at[index] && dice.one_in(100)) worker->direct.drain();
+      while (fleet.now >= frozen_until[index] && worker->direct.has_work()) worker->direct.take_turn();
       if (fleet.now < ends_at[index]) continue;
-      census["merged steps"] += worker->merged_steps();
+      census["merged steps"] += worker->direct.figures().merged_steps.get();
       worker.reset();
     }
     for (FleetEngine& engine : engines) engine.tick();

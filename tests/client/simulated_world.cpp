@@ -1,5 +1,7 @@
 #include "client/simulated_world.hpp"
 
+#include "support/restarting_drafter.hpp"
+
 namespace dspark::test {
 
 using namespace std::chrono_literals;
@@ -50,7 +52,7 @@ class SimulatedWorld::Link final : public transport::Link {
   std::span<const Bytes> pieces_;
 };
 
-class SimulatedWorld::UnreliableDrafter final : public Drafter {
+class SimulatedWorld::UnreliableDrafter final : public RestartingDrafter {
  public:
   explicit UnreliableDrafter(SimulatedWorld& world) : world_(&world), inner_(make_hash_drafter(world.spec_)) {}
 
@@ -67,7 +69,7 @@ class SimulatedWorld::UnreliableDrafter final : public Drafter {
     const bool drafts = std::ranges::any_of(batch.entries, [](const Entry& entry) { return entry.wanted > 0; });
     world_->worker_busy_until_ = std::max(world_->worker_busy_until_, world_->now_) + conditions.per_step +
                                  (drafts ? conditions.per_drafting_step : Duration{}) +
-                                 conditions.per_row * (batch.rows.size() / world_->spec_.geometry.row_bytes());
+                                 conditions.per_row * (batch.rows.size() / batch.format.row_bytes());
     for (std::size_t i = 0; i < batch.entries.size(); ++i) {
       if (conditions.cannot_draft && batch.entries[i].wanted > 0) batch.results.failed[i] = 1;
     }

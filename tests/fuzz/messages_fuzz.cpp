@@ -6,6 +6,7 @@
 
 #include "fuzz.hpp"
 #include "support/direct_worker.hpp"
+#include "support/restarting_drafter.hpp"
 
 using namespace dspark;
 using namespace dspark::protocol;
@@ -15,7 +16,7 @@ namespace {
 enum Option : std::uint8_t { kMendHeader = 1, kRestarting = 2, kDrafterThrows = 4, kDrafterSpoils = 8, kRestart = 16 };
 
 /// The hash drafter, which checks what it is given and misbehaves as the options say.
-class CheckingDrafter final : public Drafter {
+class CheckingDrafter final : public test::RestartingDrafter {
  public:
   void expect(std::uint8_t options, Bytes message) {
     options_ = options;
@@ -102,6 +103,8 @@ class Rig {
     if (same ? session->last_seq != session_before->last_seq : session.has_value()) {
       REQUIRE(session->id != 0 && session->id == request.session && session->last_seq == request.seq);
       REQUIRE(same ? request.seq > session_before->last_seq : request.op == Op::hello);
+    } else if (request.op == Op::goodbye && reply->header.status == FrameStatus::ok) {
+      REQUIRE(!session && session_before && session_before->id == request.session);
     } else {
       REQUIRE(session.has_value() == session_before.has_value());
       REQUIRE(reply->header.status != FrameStatus::ok || request.op == Op::ping || request.op == Op::spec);
@@ -110,7 +113,7 @@ class Rig {
 
  private:
   /// So that a mutation of the body is not lost on a length or a seq that no longer fits.
-  void mend_header(MutableBytes message) const {
+  void mend_header(MutableBytes message) {
     if (message.size() < sizeof(Header)) return;
     const auto& session = worker_.machine().session();
     store(message, 0,
@@ -123,7 +126,7 @@ class Rig {
   void check_body(std::uint8_t options, const Message& reply) {
     const bool ok = reply.header.status == FrameStatus::ok;
     if (ok && reply.header.op == Op::step) {
-      const Step& step = worker_.machine().step();
+      const StepRequest& step = worker_.machine().step();
       REQUIRE(parse_step_reply(reply.body, step, worker_.machine().geometry(), parsed_).empty());
       for (std::size_t i = 0; i < step.size(); ++i) {
         REQUIRE(parsed_.entries[i].status != EntryStatus::internal ||

@@ -17,8 +17,8 @@ namespace {
 
 enum Option : std::uint8_t { kCountBits = 3, kAskMargins = 4, kAskSampled = 8, kMendChecksum = 16 };
 
-Step take_request(fuzz::Input& input, std::uint8_t options, const Geometry& geometry) {
-  Step step{};
+StepRequest take_request(fuzz::Input& input, std::uint8_t options, const Geometry& geometry) {
+  StepRequest step{};
   step.head.entry_count = static_cast<std::uint16_t>(1 + (options & kCountBits) % geometry.max_slots);
   step.head.flags = (options & kAskSampled) != 0 ? kSampled : (options & kAskMargins) != 0 ? kMargins : 0;
   for (std::size_t i = 0; i < step.size(); ++i) {
@@ -36,7 +36,7 @@ void check_distribution(std::int32_t token, std::span<const std::int32_t> suppor
   REQUIRE(place != support.end() && q[place - support.begin()] > 0);
 }
 
-void check_entry(const Step& request, const Geometry& geometry, StepReply& reply, std::size_t i) {
+void check_entry(const StepRequest& request, const Geometry& geometry, StepReply& reply, std::size_t i) {
   const Results drafts = reply.drafts_of(i);
   const auto in_vocabulary = [&](std::int32_t id) { return id >= 0 && std::cmp_less(id, geometry.vocab_size); };
   const std::size_t wanted =
@@ -68,7 +68,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const Geometry geometry = fuzz::tiny_geometry();
   fuzz::Input input(data, size);
   const auto options = input.take<std::uint8_t>();
-  const Step request = take_request(input, options, geometry);
+  const StepRequest request = take_request(input, options, geometry);
   const Bytes given = input.take_rest();
   std::vector<std::byte> body(given.begin(), given.end());
   if ((options & kMendChecksum) != 0 && body.size() >= 4) {

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "dspark/server.hpp"
+#include "support/restarting_drafter.hpp"
 
 namespace {
 
@@ -11,8 +12,11 @@ enum Mood { kWell, kHang, kThrow, kSicken, kFailEntry, kRefuseSessions, kSickenA
 
 constexpr std::uint32_t kRefusedModelLen = 13;
 
-class MoodyDrafter final : public dspark::Drafter {
+class MoodyDrafter final : public dspark::test::RestartingDrafter {
  public:
+  explicit MoodyDrafter(bool can_restart) : can_restart_(can_restart) {}
+
+  dspark::Restartable* restartable() override { return can_restart_ ? RestartingDrafter::restartable() : nullptr; }
   [[nodiscard]] dspark::Spec spec() const override { return {}; }
 
   void begin_session(std::uint32_t max_model_len, dspark::Mode /*mode*/) override {
@@ -39,6 +43,7 @@ class MoodyDrafter final : public dspark::Drafter {
   }
 
  private:
+  bool can_restart_;
   int mood_ = kWell;
   std::uint64_t incarnation_ = 1;
   std::atomic<bool> released_{false};
@@ -47,11 +52,11 @@ class MoodyDrafter final : public dspark::Drafter {
 }  // namespace
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
-  if (argc != 3) {
-    std::cerr << "usage: moody_worker STEP_TIMEOUT_MS STATUS_FILE\n";
+  if (argc < 3) {
+    std::cerr << "usage: moody_worker STEP_TIMEOUT_MS STATUS_FILE [restartable]\n";
     return 2;
   }
-  MoodyDrafter drafter;
+  MoodyDrafter drafter(argc > 3);
   const dspark::Server server({.network = {.listen = {"127.0.0.1:0"}, .max_connections = 2, .spin = {}},
                                .status_file = argv[2],
                                .metrics = "127.0.0.1:0",

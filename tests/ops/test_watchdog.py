@@ -37,9 +37,9 @@ class Moody:
 
 
 @contextmanager
-def moody(folder, step_timeout_ms=1000 * PATIENCE_S):
+def moody(folder, *traits, step_timeout_ms=1000 * PATIENCE_S):
     """On the way out it checks that the watchdog said no more than the test has read."""
-    command = [BUILD / "moody_worker", str(step_timeout_ms), folder / "status"]
+    command = [BUILD / "moody_worker", str(step_timeout_ms), folder / "status", *traits]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as served:
         port, http_port = map(int, served.stdout.readline().split())
         with wire.Session(wire.StubLink("127.0.0.1", port), wire.Geometry(identity="00" * 32)) as engine:
@@ -111,7 +111,7 @@ def test_a_drafter_that_dies_between_sessions_is_reported(tmp_path):
 
 
 def test_a_session_that_a_restarted_drafter_refuses_gives_way_to_the_next(tmp_path):
-    with moody(tmp_path) as worker:
+    with moody(tmp_path, "restartable") as worker:
         worker.step(RESTART_AND_REFUSE_ONCE)
         step = worker.engine.step_message([wire.Entry(0, 1, 0, 1, 1, WELL)])
         assert wire.frame_status(worker.engine.link.call(step)) == wire.NO_SESSION

@@ -92,8 +92,8 @@ class Codec : public testing::TestWithParam<unsigned> {
                     .noise_token = 0,
                     .max_slots = between(1, GetParam() % 10 < 2 ? kMaxExtendedSlots : kMaxSlots),
                     .max_rows = 2048};
-  Step step;
-  Step parsed_step;
+  StepRequest step;
+  StepRequest parsed_step;
   StepReply reply{geometry};
   StepReply parsed_reply{geometry};
 };

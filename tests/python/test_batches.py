@@ -102,7 +102,7 @@ def test_the_spec_comes_from_the_worker_without_taking_its_session(worker):
 def test_every_given_field_that_differs_is_named(worker):
     with pytest.raises(ConnectionError) as refusal:
         connect(worker, hidden=9, window=4, max_rows=4096, max_slots=1)
-    assert str(refusal.value) == (
+    assert str(refusal.value).endswith(
         "hidden is 9 here and 8 on the worker; window is 4 here and 8 on the worker; "
         "max_rows is 4096 here and 2048 on the worker"
     )

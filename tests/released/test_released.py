@@ -134,12 +134,14 @@ def test_the_released_example_builds_and_drafts(prefix, tmp_path):
         eventually(lambda: "drafted" in output_of(tmp_path / "draft_example", served.endpoint("o1tcp")))
 
 
-def test_the_released_test_of_the_public_headers_passes(prefix, tmp_path):
+def test_the_released_drafter_in_cpp_builds_and_starts(prefix, tmp_path):
     (library,) = prefix.glob("lib*/**/libdspark.so")
-    source, program = RELEASED / "tests/worker/public_api_test.cpp", tmp_path / "test"
-    links = (library, f"-Wl,-rpath,{library.parent}", "-lgtest", "-lgtest_main")
-    output_of("c++", "-std=c++20", f"-I{prefix}/include", source, *links, "-o", program)
-    output_of(program)
+    example = re.search(r"```cpp\n(.*?)\nEcho drafter;(.*?)```", (RELEASED / "docs/architecture.md").read_text(), re.S)
+    start = example[2].replace("{}", '{.network = {.listen = {"127.0.0.1:0"}}}')
+    (tmp_path / "echo.cpp").write_text(f"{example[1]}\nint main() {{ Echo drafter;{start} }}")
+    links = (library, f"-Wl,-rpath,{library.parent}")
+    output_of("c++", "-std=c++20", f"-I{prefix}/include", tmp_path / "echo.cpp", *links, "-o", tmp_path / "echo")
+    output_of(tmp_path / "echo")
 
 
 def test_the_released_python_examples_run_on_todays_package():

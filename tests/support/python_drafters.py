@@ -76,6 +76,17 @@ class Moody(dsparkd.Drafter):
         return {"load": np.float32(0.5)}
 
 
+class LastTokens(dsparkd.Drafter):
+    """Drafts the tokens of its newest rows."""
+
+    def __init__(self, geometry):
+        self.spec = dsparkd.Spec(geometry)
+
+    def step(self, batch):
+        for index, entry in enumerate(batch.entries):
+            batch.ids[index] = batch.tokens_of(entry)[-entry.wanted :]
+
+
 def chatty(geometry):
     logging.getLogger("backend").info("weights are loaded")
     print('{"event": "not for the worker"}')

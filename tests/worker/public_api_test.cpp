@@ -44,12 +44,16 @@ class MemoryTransport : public Transport {
     return Request{1, Scheme::custom, inbox_.first(std::exchange(request_bytes_, 0)),
                    std::as_writable_bytes(std::span(outbox_))};
   }
-  void send(std::size_t bytes) override {
+  std::optional<Request> poll() override { return {}; }
+  void send(ConnectionId /*connection*/, std::size_t bytes) override {
     const std::lock_guard lock(mutex_);
     answer_.emplace(outbox_.data(), outbox_.data() + bytes / sizeof outbox_[0]);
     changed_.notify_all();
   }
-  void close(ConnectionId /*connection*/) override { send(0); }
+  void close(ConnectionId connection) override { send(connection, 0); }
+  [[nodiscard]] bool is_open(ConnectionId /*connection*/) const override { return true; }
+  void set_holds_session(ConnectionId /*connection*/, bool /*holds*/) override {}
+  void shut_down() override {}
   void wake() override {
     const std::lock_guard lock(mutex_);
     woken_ = true;

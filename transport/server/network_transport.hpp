@@ -17,14 +17,11 @@ class NetworkTransport final : public Transport {
   void open(MessageLimits limits, const Arena& arena) override;
 
   std::optional<Request> receive() override { return poller_.receive(); }
-  void send(std::size_t bytes) override { poller_.send(bytes); }
-  std::optional<Request> receive_another() override { return poller_.receive_another(); }
-  void send_reply_to(ConnectionId connection, std::size_t bytes) override { poller_.send_reply_to(connection, bytes); }
-  void unprotect(ConnectionId connection) override { poller_.unprotect(connection); }
+  std::optional<Request> poll() override { return poller_.poll(); }
+  void send(ConnectionId connection, std::size_t bytes) override { poller_.send(connection, bytes); }
   void close(ConnectionId connection) override { poller_.close(connection); }
   void wake() override { poller_.wake(); }
-  void on_hello(ConnectionId connection) override { poller_.on_hello(connection); }
-  void protect(ConnectionId connection) override { poller_.protect(connection); }
+  void set_holds_session(ConnectionId connection, bool holds) override { poller_.set_holds_session(connection, holds); }
   [[nodiscard]] bool is_open(ConnectionId connection) const override { return poller_.is_open(connection); }
   void shut_down() override;
 

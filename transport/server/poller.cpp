@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "transport/medium.hpp"
-
 namespace dspark::transport {
 namespace {
 
@@ -45,7 +43,7 @@ std::optional<Request> Poller::receive() {
   }
 }
 
-std::optional<Request> Poller::receive_another() {
+std::optional<Request> Poller::poll() {
   // A large request takes many reads. It gets a few, and the rest after the next turn of the drafter.
   constexpr int kMaxPasses = 16;
   for (int pass = 0; pass < kMaxPasses; ++pass) {
@@ -66,12 +64,11 @@ std::optional<Request> Poller::receive_another() {
 std::optional<Request> Poller::take_request(const Incoming& incoming) {
   Seated& each = seated_[current_];
   each.asked_at = now_;
-  last_request_ = each.id;
   const MutableBytes reply = reply_space(*each.connection);
   if (!incoming.is_echo) return Request{each.id, each.connection->scheme(), incoming.message, reply};
   const Bytes echo = incoming.message.first(std::min(incoming.message.size(), reply.size()));
   copy_bytes(echo, reply);
-  send_reply_to(each.id, echo.size());
+  send(each.id, echo.size());
   return {};
 }
 
@@ -80,7 +77,7 @@ Poller::Seated* Poller::find(ConnectionId id) {
   return found != seated_.end() && found->id == id ? &*found : nullptr;
 }
 
-void Poller::send_reply_to(ConnectionId id, std::size_t reply_bytes) {
+void Poller::send(ConnectionId id, std::size_t reply_bytes) {
   Seated* const each = find(id);
   if (each == nullptr) return;
   const Time now = Clock::now();
@@ -97,22 +94,8 @@ void Poller::close(ConnectionId id) {
   }
 }
 
-void Poller::on_hello(ConnectionId id) {
-  if (id != closed_by_next_hello_ && hello_closes_previous(id)) close(closed_by_next_hello_);
-}
-
-void Poller::protect(ConnectionId id) {
-  if (Seated* const each = find(id)) each->holds_session = true;
-  if (hello_closes_previous(id)) closed_by_next_hello_ = id;
-}
-
-void Poller::unprotect(ConnectionId id) {
-  if (Seated* const each = find(id)) each->holds_session = false;
-}
-
-bool Poller::hello_closes_previous(ConnectionId id) {
-  const Seated* const each = find(id);
-  return each != nullptr && scheme_info(each->connection->scheme()).hello_closes_previous;
+void Poller::set_holds_session(ConnectionId id, bool holds) {
+  if (Seated* const each = find(id)) each->holds_session = holds;
 }
 
 bool Poller::is_open(ConnectionId id) const {

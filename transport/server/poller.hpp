@@ -14,13 +14,10 @@ class Poller {
   Poller(Handover& handover, const Acceptors& acceptors, Duration spin);
 
   std::optional<Request> receive();
-  std::optional<Request> receive_another();
-  void send(std::size_t reply_bytes) { send_reply_to(last_request_, reply_bytes); }
-  void send_reply_to(ConnectionId id, std::size_t reply_bytes);
+  std::optional<Request> poll();
+  void send(ConnectionId id, std::size_t reply_bytes);
   void close(ConnectionId id);
-  void on_hello(ConnectionId id);
-  void protect(ConnectionId id);
-  void unprotect(ConnectionId id);
+  void set_holds_session(ConnectionId id, bool holds);
   [[nodiscard]] bool is_open(ConnectionId id) const;
   /// The one call that any thread may make.
   void wake();
@@ -39,7 +36,6 @@ class Poller {
 
   /// Null if it has been retired.
   Seated* find(ConnectionId id);
-  [[nodiscard]] bool hello_closes_previous(ConnectionId id);
   /// Nothing for an echo, which it answers itself.
   std::optional<Request> take_request(const Incoming& incoming);
   void begin_pass();
@@ -60,9 +56,6 @@ class Poller {
   /// The index in `seated_` of the connection that gave the last request.
   std::size_t current_ = 0;
   ConnectionId last_id_ = 0;
-  ConnectionId last_request_ = 0;
-  /// On `tcp://`, a HELLO closes the previous holder's connection. This is that connection.
-  ConnectionId closed_by_next_hello_ = 0;
   Time now_;
   Time spin_until_;
   std::atomic<bool> woken_{false};

@@ -11,7 +11,7 @@ namespace dspark::transport {
 namespace {
 
 constexpr std::array<SchemeInfo, 2> kTcpSchemes = {{
-    {.id = Scheme::tcp, .name = "tcp", .hello_closes_previous = true},
+    {.id = Scheme::tcp, .name = "tcp"},
     {.id = Scheme::o1tcp, .name = "o1tcp", .preference = 10},
 }};
 

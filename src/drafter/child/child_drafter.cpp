@@ -51,10 +51,9 @@ void ChildDrafter::step(const Batch& batch) {
   call_.rows_bytes = batch.rows.size();
   call_.entry_count = static_cast<std::uint32_t>(batch.entries.size());
   call_.want_margins = batch.want_margins ? 1 : 0;
-  call_.projected = batch.projected ? 1 : 0;
-  std::copy(batch.entries.begin(), batch.entries.end(), mailbox.entries(batch.entries.size()).begin());
-  call_.has_step_ids = !batch.step_ids.empty() && instance_->reads_step_ids ? 1 : 0;
-  std::ranges::copy(batch.step_ids, mailbox.step_ids(batch.step_ids.size()).begin());
+  call_.states = static_cast<std::uint32_t>(batch.format.states);
+  call_.has_step_ids = instance_->reads_step_ids ? 1 : 0;
+  mailbox.write_entries(batch.entries);
   protocol::clear(theirs);
   if (!call(Op::step)) throw std::runtime_error("the child did not complete the step");
   // The worker checks a copy, which the child cannot change afterwards.

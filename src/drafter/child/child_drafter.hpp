@@ -1,12 +1,12 @@
 #pragma once
 
 #include "drafter/child/supervisor.hpp"
-#include "worker/restartable.hpp"
+#include "dspark/restartable.hpp"
 
 namespace dspark::child {
 
 /// A drafter in another process, as the data thread sees it. While that process restarts, its incarnation is 0.
-class ChildDrafter final : public Drafter, public worker::Restartable {
+class ChildDrafter final : public Drafter, private Restartable {
  public:
   explicit ChildDrafter(ChildOptions options) : supervisor_(std::move(options)) {}
 
@@ -26,8 +26,10 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
   /// Always true: a child that says otherwise is replaced.
   [[nodiscard]] bool healthy() override;
   [[nodiscard]] std::string stats() override;
-  [[nodiscard]] std::uint64_t incarnation() override;
+  [[nodiscard]] Restartable* restartable() override { return this; }
 
+ private:
+  [[nodiscard]] std::uint64_t incarnation() override;
   [[nodiscard]] bool is_ready() override { return supervisor_.is_ready(); }
   [[nodiscard]] std::string permanent_failure() override { return supervisor_.permanent_failure(); }
   [[nodiscard]] std::uint64_t restart_count() const override { return supervisor_.restart_count(); }
@@ -35,7 +37,6 @@ class ChildDrafter final : public Drafter, public worker::Restartable {
   /// Has the child killed, and waits for that, since the reply lets the next request overwrite its rows.
   void restart(const char* reason) override;
 
- private:
   /// False if the call failed. The supervisor logs why.
   bool call(Op op);
   /// False if the child exits or outlasts the step timeout.

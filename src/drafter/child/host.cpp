@@ -8,16 +8,19 @@
 namespace dspark::child {
 namespace {
 
-void serve_call(Drafter& drafter, const Mailbox& mailbox, Bytes arena) {
+void serve_call(Drafter& drafter, const Geometry& geometry, const Mailbox& mailbox, Bytes arena,
+                std::span<Entry> entries) {
   Layout& layout = mailbox.layout();
   const Call& call = layout.call;
   mailbox.reset_slots().for_each([&](std::uint32_t slot) { drafter.reset(slot); });
   switch (call.op) {
     case Op::step:
-      return drafter.step({call.step_id, call.want_margins != 0, mailbox.entries(call.entry_count),
+      entries = entries.first(call.entry_count);
+      mailbox.read_entries(entries);
+      return drafter.step({call.step_id, call.want_margins != 0, entries,
                            arena.subspan(call.rows_offset, call.rows_bytes),
                            mailbox.results(call.entry_count, call.mode),
-                           mailbox.step_ids(call.has_step_ids == 1 ? call.entry_count : 0), call.projected == 1});
+                           RowFormat::of(geometry, static_cast<RowFormat::States>(call.states))});
     case Op::begin_session:
       return drafter.begin_session(call.max_model_len, call.mode);
     case Op::stats:
@@ -70,13 +73,14 @@ void host_drafter(Drafter& drafter, std::uint64_t generation, Duration spin) {
 
   Layout& layout = mailbox.layout();
   layout.answer.generation = generation;
+  std::vector<Entry> entries(spec.geometry.max_slots);
   // Only a step promises more to come; polling after the status file's calls would keep an idle worker busy.
   Time spin_until;
   for (std::uint64_t served = 0; mailbox.await_call(served, spin_until - Clock::now(), kControlFd);) {
     if (layout.call.op == Op::step) spin_until = Clock::now() + spin;
     layout.answer.outcome = Outcome::ok;
     try {
-      serve_call(drafter, mailbox, arena.bytes);
+      serve_call(drafter, spec.geometry, mailbox, arena.bytes, entries);
     } catch (const std::exception& error) {
       const bool healthy = layout.call.op != Op::health && still_healthy(drafter);
       layout.answer.outcome = healthy ? Outcome::request_error : Outcome::backend_error;

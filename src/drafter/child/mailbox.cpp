@@ -52,8 +52,22 @@ Mailbox::Mailbox(Files files, const Geometry& geometry)
       wide_(geometry.max_slots > kMaxSlots ? reinterpret_cast<WideLayout*>(&memory_.bytes()[wide_offset(geometry)])
                                            : nullptr) {}
 
-std::span<Entry> Mailbox::entries(std::size_t count) const {
-  return {wide_ != nullptr ? wide_->entries.data() : layout().entries.data(), count};
+EntryRecord* Mailbox::records() const { return wide_ != nullptr ? wide_->entries.data() : layout().entries.data(); }
+
+void Mailbox::write_entries(std::span<const Entry> entries) const {
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    records()[i] = load<EntryRecord>(bytes_of(entries[i]));
+    store(step_ids(), i * sizeof(std::uint64_t), entries[i].step_id);
+  }
+}
+
+void Mailbox::read_entries(std::span<Entry> entries) const {
+  const Call& call = layout().call;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    store(std::as_writable_bytes(entries.subspan(i)), 0, records()[i]);
+    entries[i].step_id =
+        call.has_step_ids == 1 ? load<std::uint64_t>(step_ids(), i * sizeof(std::uint64_t)) : call.step_id;
+  }
 }
 
 protocol::SlotSet Mailbox::reset_slots() const {

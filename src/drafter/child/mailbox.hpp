@@ -34,8 +34,8 @@ struct alignas(64) Call {
   std::uint32_t want_margins;
   /// 1 if `Layout::stats` starts with a step id for each entry.
   std::uint32_t has_step_ids;
-  /// 1 if the rows are projected.
-  std::uint32_t projected;
+  /// The `RowFormat::States` of the rows.
+  std::uint32_t states;
 };
 
 struct alignas(64) Answer {
@@ -44,21 +44,24 @@ struct alignas(64) Answer {
   std::uint32_t stats_bytes;
 };
 
+/// An `Entry` up to its step id.
+using EntryRecord = std::array<std::byte, offsetof(Entry, step_id)>;
+
 struct Layout {
   Bell called;
   Bell answered;
   Call call;
   Answer answer;
-  std::array<Entry, kMaxSlots> entries;
+  std::array<EntryRecord, kMaxSlots> entries;
   std::array<std::uint8_t, 64> failed;
   std::array<char, 16384> stats;
   // The result arrays follow.
 };
-static_assert(sizeof(Entry) == 64 && offsetof(Layout, entries) == 256 && sizeof(Layout) == 18752);
+static_assert(sizeof(EntryRecord) == 64 && offsetof(Layout, entries) == 256 && sizeof(Layout) == 18752);
 
 /// With more than 32 slots, this follows the result arrays and takes the place of the fields of the same names.
 struct alignas(64) WideLayout {
-  std::array<Entry, kMaxExtendedSlots> entries;
+  std::array<EntryRecord, kMaxExtendedSlots> entries;
   std::array<std::uint8_t, kMaxExtendedSlots> failed;
   protocol::SlotSet reset_slots;
 };
@@ -77,10 +80,9 @@ class Mailbox {
 
   [[nodiscard]] Layout& layout() const { return *reinterpret_cast<Layout*>(memory_.bytes().data()); }
   [[nodiscard]] Results results(std::size_t entry_count, Mode mode) const;
-  [[nodiscard]] std::span<Entry> entries(std::size_t count) const;
-  [[nodiscard]] std::span<std::uint64_t> step_ids(std::size_t count) const {
-    return {reinterpret_cast<std::uint64_t*>(layout().stats.data()), count};
-  }
+  void write_entries(std::span<const Entry> entries) const;
+  /// Of the call in the mailbox.
+  void read_entries(std::span<Entry> entries) const;
   [[nodiscard]] protocol::SlotSet reset_slots() const;
   /// After the call has been written.
   void set_reset_slots(const protocol::SlotSet& slots) const;
@@ -94,6 +96,10 @@ class Mailbox {
   [[nodiscard]] bool await_answer(std::uint64_t seen, Duration spin, Time deadline, int stop_fd) const;
 
  private:
+  [[nodiscard]] EntryRecord* records() const;
+  /// During a step, they take the place of the stats.
+  [[nodiscard]] MutableBytes step_ids() const { return std::as_writable_bytes(std::span(layout().stats)); }
+
   Files files_;
   std::size_t num_spec_;
   std::size_t positions_;

@@ -76,17 +76,17 @@ Blocks Backbone::run(const Batch& batch, std::int64_t last_position) {
 
 /// Fills the context's part of `inputs_`, which every layer then reads unchanged.
 void Backbone::begin_context(const Batch& batch) {
-  const std::size_t row_bytes = (batch.projected ? model_.hidden : model_.row_width()) * kBf16Bytes;
   places_.clear();
   for (std::size_t index = 0; index < batch.entries.size(); ++index) {
     const Entry& entry = batch.entries[index];
     for (std::uint32_t row = 0; row < entry.row_count; ++row) {
-      places_.push_back({index, entry.first_pos + row, &batch.rows[(entry.first_row + row) * row_bytes]});
+      places_.push_back(
+          {index, entry.first_pos + row, batch.format.states_of(batch.rows, entry.first_row + row).data()});
     }
   }
   context_rows_ = places_.size();
 
-  batch.projected ? take_projected_rows() : project_rows();
+  batch.format.states == RowFormat::States::taps ? project_rows() : take_projected_rows();
   for (const Place& place : places_) {
     if (!place.finite) batch.results.failed[place.entry] = 1;
   }

@@ -121,6 +121,7 @@ class NativeDrafter final : public Drafter {
     Batch batch;
     batch.entries = entries;
     batch.rows = rows;
+    batch.format = RowFormat::of(geometry);
     batch.results.ids = ids;
     batch.results.confidences = confidences;
     batch.results.failed = failed;

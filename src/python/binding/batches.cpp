@@ -14,7 +14,8 @@ T narrowed(std::int64_t value, std::string_view name) {
                                std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
 }
 
-void append_batch(PythonClient& self, const Array<const std::uint8_t>& rows, const Table& table) {
+void append_batch(PythonClient& self, const Array<const std::uint8_t>& rows, const Array<const std::int32_t>& tokens,
+                  const Table& table) {
   constexpr std::size_t kSlots = 0, kFirstPos = 1, kFirstRows = 2, kRowCounts = 3;
   const std::size_t row_bytes = rows.shape(1);
   std::vector<RowRun> runs(table.shape(1));
@@ -25,8 +26,10 @@ void append_batch(PythonClient& self, const Array<const std::uint8_t>& rows, con
       throw UsageError(
           fmt::format("request {} needs the rows up to {}, but there are {}", i, first + count, rows.shape(0)));
     }
-    runs[i] = {narrowed<std::uint32_t>(table(kSlots, i), "slots"), table(kFirstPos, i),
-               std::as_bytes(span_of(rows)).subspan(first * row_bytes, count * row_bytes)};
+    runs[i] = {
+        narrowed<std::uint32_t>(table(kSlots, i), "slots"), table(kFirstPos, i),
+        std::as_bytes(span_of(rows)).subspan(first * row_bytes, count * row_bytes),
+        tokens.size() == rows.shape(0) ? span_of(tokens).subspan(first, count) : std::span<const std::int32_t>{}};
   }
   without_gil([&] { PythonClient::Turn(self)->append_batch(runs); });
 }

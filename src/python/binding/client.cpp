@@ -83,11 +83,11 @@ void set_deadlines(PythonClient& self, nb::handle deadline_ms, nb::handle bulk_d
                             from_ms<microseconds>(bulk_deadline_ms, "bulk_deadline_ms"));
 }
 
-void append(PythonClient& self, nb::handle slot, nb::handle first_pos, const Array<const std::uint8_t>& rows) {
-  const Turn client(self);
-  const auto room = client->append(slot_of(slot), whole<std::int64_t>(first_pos, "first_pos"),
-                                   static_cast<std::uint32_t>(rows.shape(0)));
-  copy_bytes(std::as_bytes(span_of(rows)).first(std::min(room.size(), rows.size())), room);
+void append(PythonClient& self, nb::handle slot, nb::handle first_pos, const Array<const std::uint8_t>& rows,
+            const Array<const std::int32_t>& tokens) {
+  const RowRun run{slot_of(slot), whole<std::int64_t>(first_pos, "first_pos"), std::as_bytes(span_of(rows)),
+                   span_of(tokens)};
+  Turn(self)->append_batch({&run, 1});
 }
 
 nb::tuple resume(PythonClient& self, nb::handle slot, nb::handle anchor_pos) {

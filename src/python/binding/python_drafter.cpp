@@ -5,10 +5,6 @@
 namespace dspark::python {
 namespace {
 
-struct EntryWithStepId : Entry {
-  std::uint64_t step_id = 0;
-};
-
 /// A reference to this thread's state, which keeps it alive until the thread ends.
 class KeptThreadState {
  public:
@@ -112,10 +108,10 @@ void PythonDrafter::step(const Batch& batch) {
   protocol::clear(theirs);
   with_gil([&] {
     nb::list entries;
-    for (std::size_t i = 0; i < batch.entries.size(); ++i)
-      entries.append(nb::cast(EntryWithStepId{batch.entries[i], batch.step_id_of(i)}));
+    for (const Entry& entry : batch.entries) entries.append(nb::cast(entry, nb::rv_policy::copy));
+    const RowFormat& format = batch.format;
     step_(batch.step_id, batch.want_margins, entries, batch.rows.data() - arena_start_, batch.rows.size(),
-          batch.projected);
+          format.states_bytes, format.row_bytes());
   });
   protocol::copy(theirs, batch.results);
 }
@@ -129,20 +125,20 @@ std::string PythonDrafter::stats() {
 }
 
 void bind_drafter(nb::module_& module) {
-  nb::class_<EntryWithStepId>(module, "Entry", "One request's part of a step.")
+  nb::class_<Entry>(module, "Entry", "One request's part of a step.")
       .def_ro("slot", &Entry::slot)
       .def_ro("first_row", &Entry::first_row)
       .def_ro("row_count", &Entry::row_count)
       .def_ro("first_pos", &Entry::first_pos)
-      .def_prop_ro("begin", [](const EntryWithStepId& entry) { return entry.range.begin; })
-      .def_prop_ro("end", [](const EntryWithStepId& entry) { return entry.range.end; })
+      .def_prop_ro("begin", [](const Entry& entry) { return entry.range.begin; })
+      .def_prop_ro("end", [](const Entry& entry) { return entry.range.end; })
       .def_ro("anchor_token", &Entry::anchor_token)
       .def_ro("anchor_pos", &Entry::anchor_pos)
       .def_ro("wanted", &Entry::wanted)
-      .def_prop_ro("sample", [](const EntryWithStepId& entry) { return entry.sample != 0; })
+      .def_prop_ro("sample", [](const Entry& entry) { return entry.sample != 0; })
       .def_ro("sampling_key", &Entry::sampling_key)
-      .def_ro("step_id", &EntryWithStepId::step_id)
-      .def("__repr__", [](const EntryWithStepId& entry) {
+      .def_ro("step_id", &Entry::step_id)
+      .def("__repr__", [](const Entry& entry) {
         return fmt::format("<Entry: slot {}, {} rows from {}, range [{}, {}), token {} at {}, {} wanted>", entry.slot,
                            entry.row_count, entry.first_pos, entry.range.begin, entry.range.end, entry.anchor_token,
                            entry.anchor_pos, entry.wanted);

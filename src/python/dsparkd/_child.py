@@ -34,9 +34,8 @@ def main() -> int:
     os.set_inheritable(CONTROL_FD, False)
     with open(CONTROL_FD, "rb", closefd=False) as control:
         load = json.loads(control.readline())
-    _send_output_to_log(load.get("log_level", "info"))
-    if load.get("accepts_progress"):
-        _hub.heartbeats.append(lambda: _core.report_progress(load["generation"]))
+    _send_output_to_log(load["log_level"])
+    _hub.heartbeats.append(lambda: _core.report_progress(load["generation"]))
     try:
         _core.host_drafter(Hosted(_load(arguments, load)), load["generation"], load["spin_ms"])
     except Exception as error:

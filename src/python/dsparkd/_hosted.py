@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsparkd._core import ConfigError, Entry
-from dsparkd.drafter import Batch, Drafter, ProjectedBatch
+from dsparkd.drafter import Batch, Drafter
 from dsparkd.projection import Projection
 from dsparkd.spec import SUPPORT_SIZE, Spec
 
@@ -61,21 +61,18 @@ class Hosted:
 
         # Steps come in few shapes, and after a pause NumPy's slicing costs more than all the rest of the hosting.
         @functools.lru_cache(CACHED_SHAPES)
-        def views(entry_count: int, rows_offset: int, rows_bytes: int, projected: bool) -> tuple[NDArray[Any], ...]:
-            row_bytes = geometry.projected_row_bytes if projected else geometry.row_bytes
-            rows = arena[rows_offset : rows_offset + rows_bytes].reshape(-1, row_bytes)
-            return rows, *(array[:entry_count] for array in results)
+        def fields(entry_count: int, offset: int, size: int, states_bytes: int, row_bytes: int) -> tuple[Any, ...]:
+            rows = arena[offset : offset + size].reshape(-1, row_bytes)
+            tokens = rows[:, states_bytes:].view(np.int32)[:, 0] if geometry.reads_tokens else np.empty(0, np.int32)
+            projected = states_bytes != geometry.row_bytes
+            return rows[:, :states_bytes], *(array[:entry_count] for array in results), projected, tokens
 
-        self._views = views
+        self._fields = fields
         self.drafter.prepare(arena)
 
-    def step(
-        self, step_id: int, want_margins: bool, entries: list[Entry], rows_offset: int, rows_bytes: int, projected: bool
-    ) -> None:
-        views = self._views(len(entries), rows_offset, rows_bytes, projected)
-        self.drafter.step(
-            tuple.__new__(ProjectedBatch if projected else Batch, (step_id, want_margins, entries, *views))
-        )
+    def step(self, step_id: int, want_margins: bool, entries: list[Entry], *rows: int) -> None:
+        """`rows` are their offset in the arena, their bytes, and the bytes of one row's states and of one row."""
+        self.drafter.step(tuple.__new__(Batch, (step_id, want_margins, entries, *self._fields(len(entries), *rows))))
 
     def stats_json(self) -> str:
         return json.dumps(dict(self.drafter.stats()), default=_plain, allow_nan=False)

@@ -40,6 +40,7 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 # How long Ctrl-C may have to wait.
 WAIT_SLICE_MS = 100
+NO_TOKENS = np.empty(0, np.int32)
 
 
 class Ask(NamedTuple):
@@ -221,18 +222,19 @@ class Client:
         """Gives a free slot to a new request, which starts in prefill."""
         self._client.admit(slot)
 
-    def append(self, slot: int, first_pos: int, rows: Any) -> None:
+    def append(self, slot: int, first_pos: int, rows: Any, *, tokens: ArrayLike | None = None) -> None:
         """Copies the rows of the positions from `first_pos` on, or the last window of them.
 
         `rows` is a NumPy array or a PyTorch tensor with one row per index of its first dimension, in bfloat16 or as its
-        bits.
+        bits. `tokens` are those positions' ids, for a drafter that reads them. If it has no taps, `rows` may be None.
         """
+        rows, ids = self._with_tokens(rows, tokens)
         projection, row_bytes = self._check_rows(rows)
         if first_pos < 0:
             raise UsageError(f"first_pos is {first_pos}; positions start at 0")
         skipped = max(0, len(rows) - self.spec.geometry.window)
         rows = projection(rows[skipped:]) if projection else rows[skipped:]
-        self._client.append(slot, first_pos + skipped, _rows.bytes_of(rows, row_bytes))
+        self._client.append(slot, first_pos + skipped, _rows.bytes_of(rows, row_bytes), ids[skipped:])
 
     def append_batch(
         self,
@@ -241,11 +243,14 @@ class Client:
         first_pos: ArrayLike,
         row_counts: ArrayLike,
         first_rows: ArrayLike | None = None,
+        *,
+        tokens: ArrayLike | None = None,
     ) -> None:
         """`append` for many requests. Request i has `row_counts[i]` of `rows`, from `first_rows[i]` on.
 
         By default their rows follow each other. A tensor on a device comes over in one copy, through pinned memory.
         """
+        rows, ids = self._with_tokens(rows, tokens)
         projection, row_bytes = self._check_rows(rows)
         rows = projection(rows) if projection else rows
         table = _table(
@@ -255,7 +260,7 @@ class Client:
             table[2] = np.cumsum(table[3]) - table[3]
         if _rows.is_on_device(rows) and len(rows) * row_bytes <= _rows.MAX_STAGING_BYTES:
             rows = self._staging.to_host(rows).reshape(-1, row_bytes)
-        self._client.append_batch(_rows.bytes_of(rows, row_bytes), table)
+        self._client.append_batch(_rows.bytes_of(rows, row_bytes), ids, table)
 
     def resume(self, slot: int, anchor_pos: int) -> Resumption:
         """For a request that comes back, after preemption or a restore, with its anchor at `anchor_pos`."""
@@ -319,6 +324,21 @@ class Client:
         if status.connected and (spec_json := self._client.spec_json()):
             self.spec = Spec.from_json(json.loads(spec_json))
         return status
+
+    def _with_tokens(self, rows: Any, tokens: Any) -> tuple[Any, NDArray[np.int32]]:
+        """Leaves out what the drafter does not read: the tokens, or the rows' states."""
+        geometry = self.spec.geometry
+        if not geometry.reads_tokens:
+            return rows, NO_TOKENS
+        if tokens is None:
+            raise UsageError("this drafter reads token ids; give the id of each row's position as tokens=")
+        ids = np.asarray(tokens.cpu() if _rows.is_on_device(tokens) else tokens)
+        if not geometry.taps:
+            rows = np.empty((ids.size, 0), np.uint8)
+        narrowed = ids.astype(np.int32) if ids.dtype.kind in "iu" or ids.size == 0 else None
+        if narrowed is None or ids.shape != np.shape(rows)[:1] or not np.array_equal(narrowed, ids):
+            raise UsageError(f"tokens is {ids.dtype} of the shape {ids.shape}; give one token id for each row")
+        return rows, np.ascontiguousarray(narrowed)
 
     def _check_rows(self, rows: Any) -> tuple[Projection | None, int]:
         """Gives what the rows must still go through, and the bytes that each has after that."""

@@ -16,7 +16,8 @@ from dsparkd.spec import Spec
 class Batch(NamedTuple):
     """One step. The results have a row for each entry and start as zeros; write into them.
 
-    Every array is reused by a later step, so copy what must last. `rows` lies in the arena and is for reading only.
+    Every array is reused by a later step, so copy what must last. `rows` and `tokens` lie in the arena,
+    and are for reading only.
     """
 
     step_id: int
@@ -29,21 +30,18 @@ class Batch(NamedTuple):
     support: NDArray[np.int32]
     q: NDArray[np.float32]
     failed: NDArray[np.uint8]
-
-    @property
-    def projected(self) -> bool:
-        """Whether the rows have been through the drafter's `row_projection`."""
-        return isinstance(self, ProjectedBatch)
+    # Whether the rows have been through the drafter's `row_projection`.
+    projected: bool
+    # Each row's token id. Empty unless the geometry has `reads_tokens`.
+    tokens: NDArray[np.int32]
 
     def rows_of(self, entry: Entry) -> NDArray[np.uint8]:
         """The entry's new rows, for the positions from `entry.first_pos` up to its anchor."""
         return self.rows[entry.first_row : entry.first_row + entry.row_count]
 
-
-class ProjectedBatch(Batch):
-    """A type of its own and no further field, since programs may unpack a batch."""
-
-    __slots__ = ()
+    def tokens_of(self, entry: Entry) -> NDArray[np.int32]:
+        """The token ids of the same positions."""
+        return self.tokens[entry.first_row : entry.first_row + entry.row_count]
 
 
 class Drafter(ABC):

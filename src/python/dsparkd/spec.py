@@ -33,15 +33,19 @@ class Geometry:
     noise_token: int = 128799
     max_slots: int = 4
     max_rows: int = 512
+    # Each row comes with the token id of its position. Such a drafter may have no taps.
+    reads_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            plain = tuple(_whole("a tap", tap, -1) for tap in value) if name == "taps" else _whole(name, value, 0)
-            object.__setattr__(self, name, plain)
+            if name not in ("taps", "reads_tokens"):
+                object.__setattr__(self, name, _whole(name, value, 0))
+        object.__setattr__(self, "taps", tuple(_whole("a tap", tap, -1) for tap in self.taps))
+        object.__setattr__(self, "reads_tokens", bool(self.reads_tokens))
 
     @property
     def row_bytes(self) -> int:
-        """A row is one bf16 vector per tap."""
+        """Of a row's taps, one bf16 vector each."""
         return 2 * self.hidden * len(self.taps)
 
     @property

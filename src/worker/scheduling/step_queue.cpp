@@ -1,6 +1,4 @@
-#include "worker/step_queue.hpp"
-
-#include "base/text.hpp"
+#include "worker/scheduling/step_queue.hpp"
 
 namespace dspark::worker {
 namespace {
@@ -25,7 +23,7 @@ void StepQueue::add(Engine& engine, const Request& request, const protocol::Slot
   steps_.push_back({.engine = &engine,
                     .connection = request.connection,
                     .reply = request.reply,
-                    .settings = {session.max_model_len, session.mode},
+                    .settings = session.settings,
                     .pooled = protocol::is_pooled(session.extensions),
                     .received = received,
                     .work = {engine.machine.batch(), engine.machine.batch_entries()},
@@ -33,30 +31,31 @@ void StepQueue::add(Engine& engine, const Request& request, const protocol::Slot
 }
 
 void StepQueue::fail_all() {
-  for (Step& step : steps_) step.threw = true;
+  for (Waiting& step : steps_) step.threw = true;
 }
 
 void StepQueue::take_turn(bool others_may_come) {
-  for (Step& step : steps_) step.cut_up = others_may_come && !step.threw && batcher_.is_long(step.work);
+  for (Waiting& step : steps_) step.cut_up = others_may_come && !step.threw && batcher_.is_long(step.work);
   for (std::size_t index = 0; index < steps_.size(); ++index) {
-    if (steps_[index].engine != nullptr && !steps_[index].cut_up) serve_with_its_like(index);
+    if (steps_[index].engine != nullptr && !steps_[index].cut_up) run_merged_batch(index);
   }
-  std::erase_if(steps_, [](const Step& step) { return step.engine == nullptr; });
+  std::erase_if(steps_, [](const Waiting& step) { return step.engine == nullptr; });
   // The oldest goes on until it is done, since sharing the time would only make all of them late.
   if (!steps_.empty()) store_piece(steps_.front());
 }
 
-void StepQueue::serve_with_its_like(std::size_t first) {
-  Step& leader = steps_[first];
+void StepQueue::run_merged_batch(std::size_t first) {
+  Waiting& leader = steps_[first];
   const SessionSettings& settings = leader.settings;
   const bool sampled = settings.mode == Mode::sampled;
   group_.assign(1, &leader);
   if (steps_.size() > 1 && !leader.threw) {
     std::uint32_t rows = leader.work.row_count();
-    for (Step& step : std::span(steps_).subspan(first + 1)) {
+    for (Waiting& step : std::span(steps_).subspan(first + 1)) {
       if (step.engine == nullptr || step.cut_up || step.threw || step.settings != settings) continue;
-      if (step.work.batch.projected != leader.work.batch.projected) continue;
-      if (sampled && !reads_step_ids_ && step.work.batch.step_id != leader.work.batch.step_id) continue;
+      if (step.work.batch.format != leader.work.batch.format) continue;
+      if (sampled && !parts_.drafter->reads_step_ids() && step.work.batch.step_id != leader.work.batch.step_id)
+        continue;
       if (!batcher_.can_merge(rows + step.work.row_count())) continue;
       rows += step.work.row_count();
       group_.push_back(&step);
@@ -66,7 +65,7 @@ void StepQueue::serve_with_its_like(std::size_t first) {
   bool merged = false;
   if (group_.size() > 1) {
     works_.clear();
-    for (Step* step : group_) works_.push_back(&step->work);
+    for (Waiting* step : group_) works_.push_back(&step->work);
     merged = run(batcher_.merge(works_, sampled), settings, group_);
   }
   if (merged) {
@@ -75,22 +74,22 @@ void StepQueue::serve_with_its_like(std::size_t first) {
   }
   // If a merged batch threw, each runs again alone, so that only the one at fault fails. Storing rows twice is
   // harmless.
-  for (Step* const& step : group_) {
+  for (Waiting* const& step : group_) {
     if (step->threw) now_ = Clock::now();
     if (!merged && !step->threw) step->threw = !run(step->work.batch, settings, {&step, 1});
     answer(*step);
   }
 }
 
-bool StepQueue::run(const Batch& batch, const SessionSettings& settings, std::span<Step* const> steps) {
+bool StepQueue::run(const Batch& batch, const SessionSettings& settings, std::span<Waiting* const> steps) {
   const Time began = Clock::now();
   const bool succeeded = parts_.drafter->step(batch, settings, parts_.injector->delay() ? Clock::now() : began);
   now_ = Clock::now();
-  for (Step* step : steps) step->drafter_time += now_ - began;
+  for (Waiting* step : steps) step->drafter_time += now_ - began;
   return succeeded;
 }
 
-void StepQueue::store_piece(Step& step) {
+void StepQueue::store_piece(Waiting& step) {
   const Time began = Clock::now();
   step.threw =
       !parts_.drafter->step(batcher_.cut_piece(step.work, step.settings.mode == Mode::sampled), step.settings, began);
@@ -99,7 +98,7 @@ void StepQueue::store_piece(Step& step) {
   batcher_.finish_piece(step.work, took);
 }
 
-void StepQueue::answer(Step& step) {
+void StepQueue::answer(Waiting& step) {
   Engine& engine = *std::exchange(step.engine, nullptr);
   const Batch& batch = step.work.batch;
   step.work.failed.for_each([&](std::uint32_t index) { batch.results.failed[index] = 1; });
@@ -120,13 +119,14 @@ void StepQueue::answer(Step& step) {
     parts_.drafter->check_health();
     parts_.drafter->reset(finished.reset_slots, Clock::now());
   }
-  if (step.pooled && is_draining()) store(step.reply, offsetof(protocol::Header, flags), protocol::kDraining);
+  if (step.pooled && parts_.sessions->is_draining())
+    store(step.reply, offsetof(protocol::Header, flags), protocol::kDraining);
   const std::optional<std::size_t> bytes = parts_.injector->tamper(engine.machine, step.reply, finished.reply_bytes);
-  bytes ? parts_.transport->send_reply_to(step.connection, *bytes) : parts_.transport->close(step.connection);
+  bytes ? parts_.transport->send(step.connection, *bytes) : parts_.transport->close(step.connection);
   if (!log::is_debug()) return;
   const protocol::StepHead& head = engine.machine.step().head;
   log::debug("step {} of \"{}\": {} entries, {} rows, {} failed; {} us in the drafter, {} us in all", head.step_id,
-             printable(engine.figures->name(), R"("\)"), head.entry_count, head.row_count, finished.failed_entries,
+             quotable(engine.figures->name()), head.entry_count, head.row_count, finished.failed_entries,
              timing.work_us, timing.total_us);
 }
 

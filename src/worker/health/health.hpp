@@ -8,7 +8,7 @@
 #include "base/ticker.hpp"
 #include "base/time_limit.hpp"
 #include "dspark/drafter.hpp"
-#include "worker/restartable.hpp"
+#include "dspark/restartable.hpp"
 
 namespace dspark::worker {
 
@@ -22,8 +22,6 @@ class DrafterHealth {
     Duration step_timeout = std::chrono::seconds{10};
     /// Called once, on the watchdog's thread.
     std::function<void(const std::string& reason)> on_permanent_failure;
-    /// The owner's own view of whether the drafter is ready.
-    std::function<bool()> is_ready;
     /// Where the watchdog keeps the number of restarts after a fault.
     Counter* restarts = nullptr;
   };
@@ -42,7 +40,8 @@ class DrafterHealth {
   void step_ended(StepResult result);
   void reported_unhealthy() { failure_ = "the drafter says that it is unhealthy"; }
   void transport_failed() { failure_ = "the transport threw an exception, so nothing is served any more"; }
-  [[nodiscard]] bool has_restarted() const { return restartable_ != nullptr && restartable_->has_restarted(); }
+  /// Null for a drafter that cannot restart.
+  [[nodiscard]] Restartable* restartable() const { return restartable_; }
   void restarted() { throws_in_a_row_ = refusals_in_a_row_ = 0; }
 
   // For any thread. Both are empty if all is well.
@@ -57,7 +56,6 @@ class DrafterHealth {
   void watch();
 
   Options options_;
-  /// Null for a drafter in this process.
   Restartable* restartable_;
   std::uint32_t throws_in_a_row_ = 0;
   std::uint32_t refusals_in_a_row_ = 0;
@@ -68,7 +66,7 @@ class DrafterHealth {
   std::atomic<Time> session_refused_at_{Time{}};
   std::atomic<const char*> failure_{nullptr};
   std::atomic<bool> hung_{false};
-  mutable log::Limited log_{log::Level::error};
+  log::Limited log_{log::Level::error};
 
   // The watchdog's own: the call that it last saw, and how long that may still take.
   Time watched_since_;

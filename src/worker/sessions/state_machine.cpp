@@ -2,7 +2,7 @@
 // the session id and a rising seq decide who may speak. A frame is checked whole before any slot changes, and then
 // each entry stands or falls alone. Nothing here is precious, because the client can replay any window; so whenever
 // it is unsure what the drafter holds, the worker empties the range and says so.
-#include "worker/state_machine.hpp"
+#include "worker/sessions/state_machine.hpp"
 
 #include "protocol/sampling.hpp"
 #include "protocol/window.hpp"
@@ -51,13 +51,13 @@ std::size_t StateMachine::write_hello_reply(Bytes request_body, FrameStatus stat
 
 FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begun) {
   const Op op = request_.op;
-  if (op == Op::spec) begun.next = Next::render_spec;
+  if (op == Op::spec) begun.next = Next::render;
   if (op == Op::ping || op == Op::spec) return FrameStatus::ok;
   if (drafter_restarting && needs_drafter(op)) return FrameStatus::internal;
   if (op == Op::hello) return greet(body, begun);
   if (op == Op::projection && offer_.offers_projection) {
     if (body.size() != sizeof(protocol::ProjectionRequest)) return FrameStatus::malformed;
-    begun.next = Next::render_projection;
+    begun.next = Next::render;
     return FrameStatus::ok;
   }
   if (op != Op::step && op != Op::reset && op != Op::stats && op != Op::goodbye) return FrameStatus::unsupported_op;
@@ -68,7 +68,7 @@ FrameStatus StateMachine::route(Bytes body, bool drafter_restarting, Begun& begu
 
   if (op == Op::step) return begin_step(body, begun);
   if (op == Op::reset) return reset(body, begun);
-  begun.next = op == Op::stats ? Next::render_stats : Next::end_session;
+  begun.next = op == Op::stats ? Next::render : Next::end_session;
   return FrameStatus::ok;
 }
 
@@ -90,10 +90,9 @@ FrameStatus StateMachine::greet(Bytes body, Begun& begun) {
   geometry_.max_slots = std::min(offer_.max_slots(hello.extensions), assigned_count_);
   session_ = {request_.session,
               request_.seq,
-              hello.max_model_len,
-              Mode{hello.sample_mode},
+              {hello.max_model_len, Mode{hello.sample_mode}},
               hello.extensions & protocol::kAllExtensions,
-              hello.is_projected()};
+              protocol::row_format_for(hello, geometry_, offer_.offers_projection)};
   begun.in_session = true;
   begun.next = Next::begin_session;
   return FrameStatus::ok;
@@ -112,9 +111,9 @@ FrameStatus StateMachine::reset(Bytes body, Begun& begun) {
 
 FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   counters_->step_frames.add();
-  const bool sampled = session_->mode == Mode::sampled;
-  const FrameStatus status =
-      protocol::parse_step(body, geometry_, {sampled, session_->has(protocol::kReleases), session_->projected}, step_);
+  const bool sampled = session_->settings.mode == Mode::sampled;
+  const FrameStatus status = protocol::parse_step(
+      body, geometry_, {sampled, session_->has(protocol::kReleases), session_->format.row_bytes()}, step_);
   if (status != FrameStatus::ok) return status;
   counters_->steps.add();
   counters_->rows.add(step_.head.row_count);
@@ -133,7 +132,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   protocol::clear(reply_.drafts.view(0, step_.size(), sampled));
   // Drafters mix the step id into their draws, so they are given none where a draw must not depend on it.
   const std::uint64_t step_id = sampled && session_->has(protocol::kSeededDraws) ? 0 : step_.head.step_id;
-  batch_ = {.step_id = step_id, .want_margins = margins, .rows = step_.rows, .projected = session_->projected};
+  batch_ = {.step_id = step_id, .want_margins = margins, .rows = step_.rows, .format = session_->format};
   std::uint32_t first_row = 0;
   for (std::size_t i = 0; i < step_.size(); ++i) {
     const protocol::StepEntry& entry = step_.entries[i];
@@ -157,7 +156,8 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   if (slot.generation && protocol::is_newer(*slot.generation, entry.generation)) return EntryStatus::stale_generation;
 
   const bool valid =
-      entry.row_count <= geometry_.window && entry.anchor_pos >= 0 && entry.anchor_pos <= session_->max_model_len &&
+      entry.row_count <= geometry_.window && entry.anchor_pos >= 0 &&
+      entry.anchor_pos <= session_->settings.max_model_len &&
       (entry.row_count == 0 || (entry.first_pos >= 0 && entry.first_pos == entry.anchor_pos - entry.row_count)) &&
       ((entry.flags & protocol::kNeedDraft) == 0 ||
        static_cast<std::uint32_t>(entry.anchor_token) < geometry_.vocab_size);
@@ -188,7 +188,8 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
                                           .first_row = first_row,
                                           .row_count = entry.row_count,
                                           .wanted = entry.drafts_wanted(geometry_.num_spec),
-                                          .anchor_token = entry.anchor_token};
+                                          .anchor_token = entry.anchor_token,
+                                          .step_id = batch_.step_id};
   if (step_.sampled() && added.wanted > 0) {
     const protocol::SampleRecord& record = step_.records[index];
     added.sample = record.mask;
@@ -257,10 +258,10 @@ void StateMachine::spread_results() {
 void StateMachine::forget_windows(const Spec& spec, bool offers_projection) {
   for (Slot& slot : slots_) slot.range = {};
   // An operator may give new weights the old identity, so a client with projected rows must always look again.
-  const bool session_stands = session_ && !session_->projected && spec.identity == offer_.spec.identity &&
-                              spec.markov_identity == offer_.spec.markov_identity &&
-                              spec.max_model_len >= session_->max_model_len &&
-                              (session_->mode == Mode::sampled ? spec.offers_sampling : spec.offers_greedy);
+  const bool session_stands =
+      session_ && session_->format.states == RowFormat::States::taps && spec.identity == offer_.spec.identity &&
+      spec.markov_identity == offer_.spec.markov_identity && spec.max_model_len >= session_->settings.max_model_len &&
+      (session_->settings.mode == Mode::sampled ? spec.offers_sampling : spec.offers_greedy);
   if (!session_stands) end_session();
   if (session_) session_->lost_windows = true;
   offer_.spec = spec;

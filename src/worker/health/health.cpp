@@ -1,4 +1,4 @@
-#include "worker/health.hpp"
+#include "worker/health/health.hpp"
 
 #include <fmt/format.h>
 
@@ -19,7 +19,7 @@ constexpr Duration kUnreadyAfterRefusedSession = 10s;
 
 DrafterHealth::DrafterHealth(Drafter& drafter, Options options)
     : options_(std::move(options)),
-      restartable_(dynamic_cast<Restartable*>(&drafter)),
+      restartable_(drafter.restartable()),
       watchdog_("dspark-watchdog", TimeLimit::look_interval(options_.step_timeout), [this] { watch(); }) {}
 
 void DrafterHealth::watch() {
@@ -70,9 +70,7 @@ std::string DrafterHealth::permanent_failure() const {
 }
 
 std::string DrafterHealth::unreadiness(bool engine_connected) const {
-  bool owner_agrees = !options_.is_ready;
-  if (options_.is_ready) contain(log_, "drafter_ready", [&] { owner_agrees = options_.is_ready(); });
-  if (!owner_agrees || (restartable_ != nullptr && !restartable_->is_ready())) return "the drafter is restarting";
+  if (restartable_ != nullptr && !restartable_->is_ready()) return "the drafter is restarting";
   const Time refused_at = session_refused_at_.load(std::memory_order_relaxed);
   if (refused_at != Time{} && Clock::now() - refused_at < kUnreadyAfterRefusedSession) {
     return "the drafter failed to begin a session";

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "worker/batcher.hpp"
-#include "worker/engines.hpp"
-#include "worker/guarded_drafter.hpp"
+#include "worker/health/guarded_drafter.hpp"
 #include "worker/injector.hpp"
+#include "worker/scheduling/batcher.hpp"
+#include "worker/sessions/sessions.hpp"
 
 namespace dspark::worker {
 
@@ -19,6 +19,7 @@ class StepQueue {
     Transport* transport = nullptr;
     Injector* injector = nullptr;
     Figures* figures = nullptr;
+    const Sessions* sessions = nullptr;
   };
 
   StepQueue(const Parts& parts, const Geometry& geometry, MutableBytes staging);
@@ -30,14 +31,9 @@ class StepQueue {
   void take_turn(bool others_may_come);
   /// The drafter has restarted, and lost what it had stored of them.
   void fail_all();
-  void set_reads_step_ids(bool reads) { reads_step_ids_ = reads; }
-
-  /// Any thread may call these two.
-  void drain() { draining_ = true; }
-  [[nodiscard]] bool is_draining() const { return draining_.load(std::memory_order_relaxed); }
 
  private:
-  struct Step {
+  struct Waiting {
     /// Null once it has been answered.
     Engine* engine = nullptr;
     ConnectionId connection = 0;
@@ -52,18 +48,16 @@ class StepQueue {
     bool cut_up = false;
   };
 
-  void serve_with_its_like(std::size_t first);
-  bool run(const Batch& batch, const SessionSettings& settings, std::span<Step* const> steps);
-  void store_piece(Step& step);
-  void answer(Step& step);
+  void run_merged_batch(std::size_t first);
+  bool run(const Batch& batch, const SessionSettings& settings, std::span<Waiting* const> steps);
+  void store_piece(Waiting& step);
+  void answer(Waiting& step);
 
   Parts parts_;
   Batcher batcher_;
-  bool reads_step_ids_ = false;
-  std::atomic<bool> draining_{false};
-  std::vector<Step> steps_;
+  std::vector<Waiting> steps_;
   /// The steps of one batch, and their work.
-  std::vector<Step*> group_;
+  std::vector<Waiting*> group_;
   std::vector<Work*> works_;
   /// When the drafter last returned.
   Time now_;

@@ -47,7 +47,6 @@ class Batcher {
 
   Batch batch_;
   std::vector<Entry> entries_;
-  std::vector<std::uint64_t> step_ids_;
   /// For each entry of a piece, its index in the work.
   std::vector<std::uint32_t> sources_;
   protocol::DraftTable results_;

@@ -3,6 +3,7 @@
 #include "protocol/hello.hpp"
 #include "protocol/step_reply.hpp"
 #include "worker/figures.hpp"
+#include "worker/session_settings.hpp"
 
 namespace dspark::worker {
 
@@ -21,12 +22,8 @@ class StateMachine {
     begin_session,
     /// As `send`. The caller then ends the session.
     end_session,
-    /// The caller writes the STATS body and seals the reply.
-    render_stats,
-    /// The same for SPEC.
-    render_spec,
-    /// The same for PROJECTION, whose request is well formed.
-    render_projection,
+    /// The caller writes the body of STATS, SPEC or a well-formed PROJECTION, and seals the reply.
+    render,
     /// The caller gives `batch()` to the drafter, unless it is empty, and calls `finish`.
     draft,
   };
@@ -63,7 +60,7 @@ class StateMachine {
   Finished finish(bool drafter_failed, Timing timing, MutableBytes reply);
 
   /// The drafter has restarted with this spec, of the same geometry. The session ends if it rested on the old one.
-  void forget_windows(const Spec& spec, bool offers_projection = false);
+  void forget_windows(const Spec& spec, bool offers_projection);
   void end_session() { session_.reset(); }
   /// Limits the next session to these of the drafter's slots, which it knows as 0, 1 and so on. At first it has all.
   void assign_slots(const protocol::SlotSet& slots);
@@ -73,10 +70,9 @@ class StateMachine {
   struct Session {
     std::uint32_t id = 0;
     std::uint64_t last_seq = 0;
-    std::uint32_t max_model_len = 0;
-    Mode mode = Mode::greedy;
+    SessionSettings settings;
     std::uint32_t extensions = 0;
-    bool projected = false;
+    RowFormat format;
     /// The drafter has restarted since the last HELLO.
     bool lost_windows = false;
 
@@ -90,7 +86,7 @@ class StateMachine {
     return protocol::make_hello_reply(offer_, name_, asked);
   }
   /// The last STEP that was well formed.
-  [[nodiscard]] const protocol::Step& step() const { return step_; }
+  [[nodiscard]] const protocol::StepRequest& step() const { return step_; }
 
  private:
   struct Slot {
@@ -124,7 +120,7 @@ class StateMachine {
 
   // The step between `begin` and `finish`.
   protocol::Header request_;
-  protocol::Step step_;
+  protocol::StepRequest step_;
   protocol::StepReply reply_;
   Batch batch_;
   std::array<Entry, kMaxExtendedSlots> batch_entries_;

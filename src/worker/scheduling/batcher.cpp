@@ -1,4 +1,4 @@
-#include "worker/batcher.hpp"
+#include "worker/scheduling/batcher.hpp"
 
 namespace dspark::worker {
 namespace {
@@ -23,7 +23,6 @@ Batcher::Batcher(const Geometry& geometry, MutableBytes staging)
       piece_rows_(kFewestPieceRows),
       results_(geometry) {
   entries_.reserve(geometry.max_slots);
-  step_ids_.reserve(geometry.max_slots);
   sources_.reserve(geometry.max_slots);
 }
 
@@ -46,19 +45,20 @@ const Batch& Batcher::cut_piece(Work& work, bool sampled) {
                         .anchor_pos = end_pos,
                         .slot = entry.slot,
                         .first_row = entry.first_row,
-                        .row_count = count});
+                        .row_count = count,
+                        .step_id = entry.step_id});
     sources_.push_back(index);
     entry.first_pos = end_pos;
     entry.row_count -= count;
     end_row = entry.first_row += count;
     wanted_rows -= count;
   }
-  const std::size_t row_bytes = geometry_.sent_row_bytes(work.batch.projected);
+  const std::size_t row_bytes = work.batch.format.row_bytes();
   batch_ = {.step_id = work.batch.step_id,
             .entries = entries_,
             .rows = work.batch.rows.first(end_row * row_bytes),
             .results = results_.view(0, entries_.size(), sampled),
-            .projected = work.batch.projected};
+            .format = work.batch.format};
   protocol::clear(batch_.results);
 
   work.batch.rows = work.batch.rows.subspan(end_row * row_bytes);
@@ -77,9 +77,8 @@ void Batcher::finish_piece(Work& work, Duration took) {
 
 const Batch& Batcher::merge(std::span<Work* const> works, bool sampled) {
   entries_.clear();
-  step_ids_.clear();
-  const bool projected = works.front()->batch.projected;
-  const std::size_t row_bytes = geometry_.sent_row_bytes(projected);
+  const RowFormat format = works.front()->batch.format;
+  const std::size_t row_bytes = format.row_bytes();
   std::uint32_t next_row = 0;
   bool want_margins = false;
   for (const Work* work : works) {
@@ -88,7 +87,6 @@ const Batch& Batcher::merge(std::span<Work* const> works, bool sampled) {
       copy_bytes(work->batch.rows.subspan(entry.first_row * row_bytes, entry.row_count * row_bytes),
                  staging_.subspan(next_row * row_bytes));
       entries_.emplace_back(entry).first_row = next_row;
-      step_ids_.push_back(work->batch.step_id);
       next_row += entry.row_count;
     }
   }
@@ -97,8 +95,7 @@ const Batch& Batcher::merge(std::span<Work* const> works, bool sampled) {
             entries_,
             staging_.first(next_row * row_bytes),
             results_.view(0, entries_.size(), sampled),
-            step_ids_,
-            projected};
+            format};
   protocol::clear(batch_.results);
   return batch_;
 }

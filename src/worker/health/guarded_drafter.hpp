@@ -2,25 +2,21 @@
 
 #include "base/contain.hpp"
 #include "protocol/slot_set.hpp"
-#include "worker/health.hpp"
+#include "worker/health/health.hpp"
+#include "worker/session_settings.hpp"
 
 namespace dspark::worker {
 
-/// What the drafter is told of a session.
-struct SessionSettings {
-  std::uint32_t max_model_len = 0;
-  Mode mode = Mode::greedy;
-
-  bool operator==(const SessionSettings&) const = default;
-};
-
 /// Every call to the drafter goes through here, so that the watchdog can time it and no exception gets further.
+/// Each method returns false if the drafter threw.
 class GuardedDrafter {
  public:
   GuardedDrafter(Drafter& drafter, DrafterHealth& health)
-      : drafter_(&drafter), health_(&health), last_accepted_(usual_settings(drafter.spec())) {}
+      : drafter_(&drafter),
+        health_(&health),
+        reads_step_ids_(drafter.reads_step_ids()),
+        last_accepted_(usual_settings(drafter.spec())) {}
 
-  /// False if `use(drafter)` threw. So it is for those below.
   template <typename Use>
   bool call(Time now, Use use) {
     health_->call_began(now);
@@ -34,19 +30,20 @@ class GuardedDrafter {
            call(now, [&](Drafter& drafter) { slots.for_each([&](std::uint32_t slot) { drafter.reset(slot); }); });
   }
 
-  bool begin_session(const SessionSettings& settings, Time now) {
-    const bool told =
-        call(now, [&](Drafter& drafter) { drafter.begin_session(settings.max_model_len, settings.mode); });
-    settings_ = told ? settings : SessionSettings{};
-    if (told) last_accepted_ = settings;
-    return told;
+  /// Resets the slots first.
+  bool begin_session(const SessionSettings& settings, const protocol::SlotSet& slots, Time now) {
+    if (reset(slots, now) && use_settings(settings, now)) {
+      health_->session_begun();
+      return true;
+    }
+    // Settings that it has taken before tell a drafter that refuses every session from one that refuses this engine's.
+    if (health_->session_refused(now) && !use_settings(last_accepted_, Clock::now())) health_->takes_no_session();
+    check_health();
+    return false;
   }
 
-  /// Tells a drafter that refuses every session from one that refuses only some engine's settings.
-  bool can_begin_a_session(Time now) { return begin_session(last_accepted_, now); }
-
   bool step(const Batch& batch, const SessionSettings& settings, Time now) {
-    return batch.entries.empty() || ((settings == settings_ || begin_session(settings, now)) &&
+    return batch.entries.empty() || ((settings == settings_ || use_settings(settings, now)) &&
                                      call(now, [&](Drafter& drafter) { drafter.step(batch); }));
   }
 
@@ -57,13 +54,28 @@ class GuardedDrafter {
     if (!healthy) health_->reported_unhealthy();
   }
 
+  void restarted() {
+    reads_step_ids_ = drafter_->reads_step_ids();
+    health_->restarted();
+  }
+  [[nodiscard]] bool reads_step_ids() const { return reads_step_ids_; }
+
  private:
+  bool use_settings(const SessionSettings& settings, Time now) {
+    const bool told =
+        call(now, [&](Drafter& drafter) { drafter.begin_session(settings.max_model_len, settings.mode); });
+    settings_ = told ? settings : SessionSettings{};
+    if (told) last_accepted_ = settings;
+    return told;
+  }
+
   static SessionSettings usual_settings(const Spec& spec) {
     return {spec.max_model_len, spec.offers_greedy ? Mode::greedy : Mode::sampled};
   }
 
   Drafter* drafter_;
   DrafterHealth* health_;
+  bool reads_step_ids_;
   SessionSettings settings_;
   SessionSettings last_accepted_;
   log::Limited log_{log::Level::error};
