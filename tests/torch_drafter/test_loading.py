@@ -1,6 +1,5 @@
 """What `load` accepts and refuses, with the worker in this process."""
 
-import json
 import logging
 import re
 import time
@@ -83,18 +82,20 @@ def test_a_file_that_is_overwritten_during_the_load_gives_an_error(kept_bytes, t
         opened.load(torch.device("cpu"), torch.float32)
 
 
-def test_saving_refuses_a_network_that_the_format_cannot_describe(tmp_path):
+def test_saving_refuses_a_loaded_network_which_the_format_may_not_describe(tmp_path):
     model = checkpoint.Checkpoint(Fixture("deepspec_gemma4").folder).load(torch.device("cpu"), torch.float32)
-    with pytest.raises(dsparkd.ConfigError, match="only DeepSeek's own network"):
+    with pytest.raises(dsparkd.ConfigError, match="cannot be saved"):
         checkpoint.save(model, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["rnn", "dflash", "bias_plainconf"])
 def test_a_saved_model_is_an_ordinary_checkpoint(name, tmp_path):
     fixture = Fixture(name)
-    checkpoint.save(checkpoint.Checkpoint(str(fixture.folder)).load(torch.device("cpu"), torch.float32), tmp_path)
+    model, original = Model(Config(**fixture.config)), checkpoint.Checkpoint(str(fixture.folder))
+    model.load_state_dict(original.load(torch.device("cpu"), torch.float32).state_dict())
+    checkpoint.save(model, tmp_path)
     assert model_cases.read_tensors(tmp_path / "model.safetensors") == fixture.weights
-    assert Config.from_json(json.loads((tmp_path / "config.json").read_text())) == Config.from_json(fixture.config)
+    assert vars(checkpoint.Checkpoint(str(tmp_path)).config) == vars(original.config)
 
 
 def test_the_model_has_the_size_of_deepseeks_drafter_for_qwen3_4b():
@@ -102,7 +103,7 @@ def test_the_model_has_the_size_of_deepseeks_drafter_for_qwen3_4b():
     attention = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     layers = {"num_hidden_layers": 5, "layer_types": ["full_attention"] * 5}
     with torch.device("meta"):
-        tensors = Model(Config.from_json(VANILLA.config | sizes | attention | layers)).state_dict()
+        tensors = Model(Config(**VANILLA.config | sizes | attention | layers)).state_dict()
     assert (len(tensors), sum(tensor.numel() for tensor in tensors.values())) == (64, 1_393_133_569)
 
 

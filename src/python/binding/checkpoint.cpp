@@ -14,17 +14,11 @@ namespace {
 
 using checkpoint::Checkpoint;
 
-/// The shortest decimal that gives this float, which is what a config that is saved again should hold.
-double as_written(float value) { return nlohmann::json::parse(fmt::format("{}", value)).get<double>(); }
-
-/// With the names of the fields of `torch_drafter.config.Config`.
+/// The attributes of `torch_drafter.config.Config`. A field that DeepSpec's config.json has takes its key's name.
 std::string model_json(const checkpoint::Model& model) {
-  nlohmann::json masks = nlohmann::json::array();
-  for (const auto& [window, causal] : model.layers) {
-    masks.push_back({window == 0 ? nlohmann::json() : nlohmann::json(window - (model.window_moves ? 1 : 0)), causal});
-  }
-  const std::array markov_names = {"vanilla", "vanilla", "gated", "rnn"};
-  const bool usual_scores = model.score_scale == 1 / std::sqrt(static_cast<float>(model.head_dim));
+  constexpr std::array kMarkovNames = {"none", "vanilla", "gated", "rnn"};
+  nlohmann::json layers = nlohmann::json::array();
+  for (const auto& [sliding_window, causal] : model.layers) layers.push_back({sliding_window, causal});
   return nlohmann::json{
       {"hidden_size", model.hidden},
       {"intermediate_size", model.intermediate},
@@ -33,36 +27,33 @@ std::string model_json(const checkpoint::Model& model) {
       {"num_key_value_heads", model.key_heads},
       {"head_dim", model.head_dim},
       {"vocab_size", model.vocab_size},
-      {"rms_norm_eps", as_written(model.norm_epsilon)},
-      {"rope_theta", as_written(model.rope_theta)},
-      {"target_layer_ids", model.taps},
+      {"draft_vocab_size", model.draft_vocab_size},
       {"block_size", model.block_size},
+      {"first_row", model.first_row},
       {"mask_token_id", model.mask_token},
+      {"target_layer_ids", model.taps},
+      {"rms_norm_eps", model.norm_epsilon},
+      {"layers", layers},
+      {"window_moves", model.window_moves},
       {"attention_bias", model.attention_bias},
+      {"score_scale", model.score_scale},
+      {"value_norm", model.value_norm},
+      {"rope_theta", model.rope_theta},
+      {"rope_scales", model.rope_scales},
+      {"rope_amplitude", model.rope_amplitude},
+      {"gelu", model.activation == checkpoint::Activation::gelu},
+      {"output_norms", model.output_norms},
+      {"conv_length", model.conv_length},
+      {"conv_group", model.conv_group},
+      {"embedding_scale", model.embedding_scale},
+      {"logit_scale", model.logit_scale},
+      {"logit_cap", model.logit_cap},
+      {"markov_head_type", kMarkovNames.at(static_cast<std::size_t>(model.markov))},
       {"markov_rank", model.markov_rank},
-      {"markov_head_type", markov_names.at(static_cast<std::size_t>(model.markov))},
+      {"selector_rank", model.selector_rank},
+      {"selector_candidates", model.selector_candidates},
       {"enable_confidence_head", model.confidence_head},
       {"confidence_head_with_markov", model.confidence_reads_markov},
-      {"variant",
-       {
-           {"draft_vocab_size", model.draft_vocab_size == model.vocab_size ? 0 : model.draft_vocab_size},
-           {"first_row", model.first_row},
-           {"masks", masks},
-           {"window_moves", model.window_moves},
-           {"score_scale", usual_scores ? nlohmann::json() : nlohmann::json(model.score_scale)},
-           {"value_norm", model.value_norm},
-           {"rope_scales", model.rope_scales},
-           {"rope_amplitude", model.rope_amplitude},
-           {"gelu", model.activation == checkpoint::Activation::gelu},
-           {"output_norms", model.output_norms},
-           {"conv_length", model.conv_length},
-           {"conv_group", model.conv_group},
-           {"embedding_scale", model.embedding_scale},
-           {"logit_scale", model.logit_scale},
-           {"logit_cap", model.logit_cap},
-           {"selector_rank", model.selector_rank},
-           {"selector_candidates", model.selector_candidates},
-       }},
   }
       .dump();
 }

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dsparkd import _core, _hub
 from dsparkd.spec import Spec, fields_json
-from dsparkd.torch_drafter.config import Config, from_reader
+from dsparkd.torch_drafter.config import Config
 from dsparkd.torch_drafter.model import Model
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -30,7 +30,7 @@ class Checkpoint:
     @property
     def config(self) -> Config:
         """The tensors and the target can add to it, so it is final only after `identity` or `load`."""
-        return from_reader(self._reader.model_json())
+        return Config.from_reader(self._reader.model_json())
 
     def spec(self, given: Mapping[str, Any]) -> Spec:
         """With the given fields, and without the files' identity."""

@@ -19,7 +19,7 @@ class MarkovHead(nn.Module):
         rank = config.markov_rank
         self.kind = config.markov_head_type
         self.markov_w1 = nn.Embedding(config.vocab_size, rank)
-        self.markov_w2 = nn.Linear(rank, config.logit_count, bias=False)
+        self.markov_w2 = nn.Linear(rank, config.draft_vocab_size, bias=False)
         if self.kind == "gated":
             self.gate_proj = nn.Linear(config.hidden_size + rank, rank)
         if self.kind == "rnn":
@@ -49,7 +49,7 @@ class Selector(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        rank, self.count = config.variant.selector_rank, config.variant.selector_candidates
+        rank, self.count = config.selector_rank, config.selector_candidates
         self.predecessor_codebook = nn.Parameter(torch.zeros(config.vocab_size, rank))
         self.successor_codebook = nn.Parameter(torch.zeros(config.vocab_size, rank))
         self.hidden_projection = nn.Linear(config.hidden_size, rank, bias=False)

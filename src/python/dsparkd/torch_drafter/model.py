@@ -29,7 +29,7 @@ def _frequencies(config: Config, device: torch.device) -> Tensor:
     """Made once, since a CUDA graph cannot hold an upload."""
     steps = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu")
     plain: Tensor = 1.0 / config.rope_theta ** (steps / config.head_dim)
-    return (plain * plain.new_tensor(config.variant.rope_scales or 1)).to(device)
+    return (plain * plain.new_tensor(config.rope_scales or 1)).to(device)
 
 
 class Rotation:
@@ -38,7 +38,7 @@ class Rotation:
     def __init__(self, config: Config, positions: Tensor) -> None:
         # Angles stay in float32 whatever the weights are: bfloat16 cannot tell position 257 from 256.
         angles = positions[..., None, None].float() * _frequencies(config, positions.device)
-        self._cos, self._sin = (config.variant.rope_amplitude * part for part in (angles.cos(), angles.sin()))
+        self._cos, self._sin = (config.rope_amplitude * part for part in (angles.cos(), angles.sin()))
 
     def __call__(self, heads: Tensor) -> Tensor:
         low, high = heads.chunk(2, dim=-1)
@@ -51,7 +51,7 @@ class Attention(nn.Module):
         super().__init__()
         query_width = config.num_attention_heads * config.head_dim
         key_width = config.num_key_value_heads * config.head_dim
-        self.variant = config.variant
+        self.config = config
         self.head_shape = (-1, config.head_dim)
         self.q_proj = nn.Linear(config.hidden_size, query_width, config.attention_bias)
         self.k_proj = nn.Linear(config.hidden_size, key_width, config.attention_bias)
@@ -63,7 +63,7 @@ class Attention(nn.Module):
     def keys_values(self, hidden: Tensor, rotate: Rotation) -> KeysValues:
         keys = rotate(self.k_norm(self.k_proj(hidden).unflatten(-1, self.head_shape)))
         values = self.v_proj(hidden).unflatten(-1, self.head_shape)
-        if self.variant.value_norm:
+        if self.config.value_norm:
             values = rms_norm(values, values.shape[-1:], eps=self.k_norm.eps)
         return KeysValues(keys, values)
 
@@ -75,7 +75,7 @@ class Attention(nn.Module):
             torch.cat([context.keys, block.keys], dim=1).transpose(1, 2),
             torch.cat([context.values, block.values], dim=1).transpose(1, 2),
             attn_mask=visible[:, None],
-            scale=self.variant.score_scale,
+            scale=self.config.score_scale,
             enable_gqa=True,
         )
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
@@ -85,7 +85,7 @@ class Attention(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.gelu = config.variant.gelu
+        self.gelu = config.gelu
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
@@ -102,7 +102,7 @@ class Convolutions(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        length, self.group, self.block_size = config.variant.conv_length, config.variant.conv_group, config.block_size
+        length, self.group, self.block_size = config.conv_length, config.conv_group, config.block_size
         self.base_kernel = nn.Parameter(torch.zeros(2, length, config.hidden_size))
         self.kernel_projection = nn.Linear(config.hidden_size, self.base_kernel.numel() // self.group, bias=False)
 
@@ -125,7 +125,7 @@ class Layer(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
-        convolves, norms = config.variant.conv_length > 0, config.variant.output_norms
+        convolves, norms = config.conv_length > 0, config.output_norms
         self.attention_conv, self.mlp_conv = (Convolutions(config) if convolves else None for _ in range(2))
         self.attention_output_norm, self.mlp_output_norm = (
             nn.RMSNorm(config.hidden_size, config.rms_norm_eps) if norms else nn.Identity() for _ in range(2)
@@ -155,10 +155,10 @@ class Model(nn.Module):
         self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = nn.Linear(config.hidden_size, config.logit_count, bias=False)
-        reduced = config.variant.draft_vocab_size
-        self.register_buffer("draft_tokens", torch.arange(reduced) if reduced else None)
-        self.candidate_selector = Selector(config) if config.variant.selector_rank else None
+        self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
+        reduced = config.draft_vocab_size < config.vocab_size
+        self.register_buffer("draft_tokens", torch.arange(config.draft_vocab_size) if reduced else None)
+        self.candidate_selector = Selector(config) if config.selector_rank else None
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
 
@@ -185,7 +185,7 @@ class Model(nn.Module):
         """
         tokens = torch.full_like(positions, self.config.mask_token_id)
         tokens[..., 0] = anchor_tokens
-        hidden = self.embed_tokens(tokens.flatten(1)) * self.config.variant.embedding_scale
+        hidden = self.embed_tokens(tokens.flatten(1)) * self.config.embedding_scale
         rotate = Rotation(self.config, positions.flatten(1))
         masks = [visible] * len(self.layers) if isinstance(visible, Tensor) else visible
         for layer, layer_context, mask in zip(self.layers, context, masks, strict=True):
@@ -195,11 +195,11 @@ class Model(nn.Module):
 
     def base_logits(self, hidden: Tensor) -> Tensor:
         """Before the Markov head or the selector."""
-        variant = self.config.variant
+        config = self.config
         logits: Tensor = self.lm_head(hidden)
-        if variant.logit_scale != 1:
-            logits = logits.float() * variant.logit_scale
-        return variant.logit_cap * torch.tanh(logits.float() / variant.logit_cap) if variant.logit_cap else logits
+        if config.logit_scale != 1:
+            logits = logits.float() * config.logit_scale
+        return config.logit_cap * torch.tanh(logits.float() / config.logit_cap) if config.logit_cap else logits
 
     def confidence(self, hidden: Tensor, previous_tokens: Tensor) -> Tensor:
         """The chance, in float32, that a draft is accepted if those before it were; 1 without a confidence head."""

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from dsparkd.spec import Geometry
 from dsparkd.torch_drafter.cache import PAGE_POSITIONS, SPARE_PAGE, PagedCache
-from dsparkd.torch_drafter.config import Mask
 from dsparkd.torch_drafter.model import KeysValues, Model
 from dsparkd.torch_drafter.runner import Runner, Stage, doubling_sizes
 
@@ -80,7 +79,7 @@ class Pipeline:
         self._last_position = zeros((), dtype=torch.int64)
         self._hidden = zeros((slots, drafts, config.hidden_size), dtype=self._dtype)
         self._markov_state = zeros((slots, config.markov_rank), dtype=self._dtype)
-        self._logits = zeros((drafts, slots, config.logit_count), dtype=torch.float32)
+        self._logits = zeros((drafts, slots, config.draft_vocab_size), dtype=torch.float32)
         self._tokens = zeros((slots, 1 + drafts), dtype=torch.int64)  # The anchor, then the drafts.
         self._confidences = zeros((slots, drafts), dtype=torch.float32)
         self._margins = zeros((slots, drafts), dtype=torch.float32)
@@ -182,23 +181,23 @@ class Pipeline:
 
     def _block_stage(self, pages: int, size: int) -> None:
         _, begins, anchor_tokens, anchor_positions = self._requests[:size].unbind(dim=1)
-        config, variant = self._model.config, self._model.config.variant
+        config = self._model.config
         arange = partial(torch.arange, device=begins.device)
         rows = arange(config.block_size)
 
         cell_positions = (begins - begins % PAGE_POSITIONS)[:, None] + arange(pages * PAGE_POSITIONS)
         in_range = (begins[:, None] <= cell_positions) & (cell_positions < anchor_positions[:, None])
 
-        def visible_under(mask: Mask) -> Tensor:
+        def visible_under(sliding_window: int, causal: bool) -> Tensor:
             seen = in_range[:, None].expand(-1, len(rows), -1)
-            if mask.reach is not None:
-                edges = anchor_positions[:, None] - mask.reach + rows * int(variant.window_moves)
+            if sliding_window:
+                edges = anchor_positions[:, None] - sliding_window + (rows + 1) * int(config.window_moves)
                 seen = seen & (edges[:, :, None] <= cell_positions[:, None])
             own = seen.new_ones(size, len(rows), len(rows))
-            return torch.cat([seen, own.tril() if mask.causal else own], dim=2)
+            return torch.cat([seen, own.tril() if causal else own], dim=2)
 
-        masks = variant.masks or (Mask(),) * config.num_hidden_layers
-        visible = {mask: visible_under(mask) for mask in dict.fromkeys(masks)}
+        masks = [tuple(layer) for layer in config.layers]
+        visible = {mask: visible_under(*mask) for mask in dict.fromkeys(masks)}
         positions = torch.minimum(anchor_positions[:, None] + rows, self._last_position)
         table = self._page_table[: size * pages].view(size, pages)
         context = (KeysValues(*(pool[table].flatten(1, 2) for pool in cached)) for cached in self.cache.layers)
@@ -207,7 +206,7 @@ class Pipeline:
         hidden = self._model.block(
             anchor_tokens[:, None], positions[:, None], context, [visible[mask] for mask in masks]
         )
-        self._hidden[:size] = hidden[:, 0, variant.first_row : variant.first_row + self._geometry.num_spec]
+        self._hidden[:size] = hidden[:, 0, config.first_row : config.first_row + self._geometry.num_spec]
         self._logits[:, :size] = self._model.base_logits(self._hidden[:size]).transpose(0, 1)
         self._tokens[:size, 0] = anchor_tokens
         self._markov_state.zero_()
