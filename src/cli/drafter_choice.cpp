@@ -30,27 +30,24 @@ struct DrafterChoice::Kind {
   /// What follows the colon. Empty if nothing does.
   std::string_view source;
   unsigned traits = 0;
-  /// Throws ConfigError. Gives the spec, if that can be told without loading the model.
-  std::optional<Spec> (DrafterChoice::*check)() const = nullptr;
-  /// A kind has one of these two: it is made in this process, or a child runs its command.
+  /// Null if it runs in a child.
   std::unique_ptr<Drafter> (*make)(const DrafterChoice& choice) = nullptr;
-  std::vector<std::string> (DrafterChoice::*command)() const = nullptr;
+
+  [[nodiscard]] bool has(unsigned trait) const { return (traits & trait) != 0; }
 };
 
 std::span<const DrafterChoice::Kind> DrafterChoice::kinds() {
-  using Self = DrafterChoice;
+  using Self = const DrafterChoice&;
   static constexpr std::array<Kind, 6> kKinds = {{
-      {"hash", "", 0, &Self::given_spec,
-       [](const Self& self) { return make_hash_drafter(protocol::overlay(self.spec_)); }},
-      {"null", "", 0, &Self::given_spec,
-       [](const Self& self) { return make_null_drafter(protocol::overlay(self.spec_)); }},
-      {"dspark", "DIR_OR_HUB_ID", kCheckpoint | kNative, &Self::check_native,
-       [](const Self& self) {
+      {"hash", "", 0, [](Self self) { return make_hash_drafter(protocol::overlay(self.spec_)); }},
+      {"null", "", 0, [](Self self) { return make_null_drafter(protocol::overlay(self.spec_)); }},
+      {"dspark", "DIR_OR_HUB_ID", kCheckpoint | kNative,
+       [](Self self) {
          return make_native_drafter({self.files(), self.spec_, self.threads_, self.weights_, self.instruction_set_});
        }},
-      {"torch", "DIR_OR_HUB_ID", kInChild | kCheckpoint | kTorch, &Self::check_torch, nullptr, &Self::python_command},
-      {"python", "MODULE:FACTORY", kInChild | kFactory, &Self::check_factory, nullptr, &Self::python_command},
-      {"exec", "PATH", kInChild, nullptr, nullptr, &Self::program_command},
+      {"torch", "DIR_OR_HUB_ID", kInChild | kCheckpoint | kTorch},
+      {"python", "MODULE:FACTORY", kInChild | kFactory},
+      {"exec", "PATH", kInChild},
   }};
   return kKinds;
 }
@@ -65,8 +62,7 @@ std::string DrafterChoice::forms() {
 std::optional<std::string> DrafterChoice::checkpoint_in(std::string_view choice) {
   const auto [name, source] = split_once(choice, ':');
   const auto found = std::ranges::find(kinds(), name, &Kind::name);
-  return found != kinds().end() && (found->traits & kCheckpoint) != 0 ? std::optional(std::string(source))
-                                                                      : std::nullopt;
+  return found != kinds().end() && found->has(kCheckpoint) ? std::optional(std::string(source)) : std::nullopt;
 }
 
 const DrafterChoice::Kind& DrafterChoice::kind() const {
@@ -106,11 +102,14 @@ std::optional<Spec> DrafterChoice::check(bool reload_beside) const {
   refuse_flags_of_other_kinds(chosen, reload_beside);
   if (choice_.empty())
     log::warn("no --drafter is given, so this serves `hash`, whose drafts are for tests and of no use to a model");
-  if (chosen.command != nullptr) {
-    child::check_idle_unload(idle_unload_);
-    child::require_program((this->*chosen.command)().front());
-  }
-  return chosen.check != nullptr ? (this->*chosen.check)() : std::nullopt;
+  if (chosen.has(kInChild)) check_child(chosen);
+  if (chosen.has(kNative)) native::choose_kernels(instruction_set_);
+  if (!chosen.has(kCheckpoint)) return chosen.has(kInChild) ? std::nullopt : std::optional(protocol::overlay(spec_));
+  // A child fetches from the hub by itself, and shows the progress.
+  if (chosen.has(kInChild) && checkpoint::is_hub_id(source()) && !std::filesystem::exists(source())) return {};
+  checkpoint::Checkpoint checkpoint(files());
+  if (!checkpoint.is_on_hub()) checkpoint.open_weights();
+  return checkpoint::spec_for(checkpoint.model(), spec_);
 }
 
 Spec DrafterChoice::most_lenient_spec() const {
@@ -125,18 +124,12 @@ Spec DrafterChoice::most_lenient_spec() const {
   return protocol::overlay(spec_, spec);
 }
 
-std::optional<Spec> DrafterChoice::check_native() const {
-  native::choose_kernels(instruction_set_);
-  return checkpoints_spec();
-}
-
-std::optional<Spec> DrafterChoice::check_factory() const {
-  const auto [module, factory] = split_once(source(), ':');
-  if (!module.empty() && !factory.empty()) return {};
-  throw ConfigError(fmt::format("'{}' is not of the form python:MODULE:FACTORY", printable(choice_)));
-}
-
-std::optional<Spec> DrafterChoice::check_torch() const {
+void DrafterChoice::check_child(const Kind& chosen) const {
+  child::check_idle_unload(idle_unload_);
+  child::require_program(child_command().front());
+  if (const auto [module, name] = split_once(source(), ':'); chosen.has(kFactory) && (module.empty() || name.empty())) {
+    throw ConfigError(fmt::format("'{}' is not of the form python:MODULE:FACTORY", printable(choice_)));
+  }
   if (!dtype_.empty() && dtype_ != "float32" && dtype_ != "bfloat16") {
     throw SettingError({"dtype"}, fmt::format("dtype {} is not supported; use float32 or bfloat16", printable(dtype_)));
   }
@@ -144,15 +137,6 @@ std::optional<Spec> DrafterChoice::check_torch() const {
     throw SettingError({"device"},
                        fmt::format("device {} is not available; use cpu, cuda or cuda:N", printable(device_)));
   }
-  // The child fetches from the hub by itself, and shows the progress.
-  if (checkpoint::is_hub_id(source()) && !std::filesystem::exists(source())) return {};
-  return checkpoints_spec();
-}
-
-Spec DrafterChoice::checkpoints_spec() const {
-  checkpoint::Checkpoint checkpoint(files());
-  if (!checkpoint.is_on_hub()) checkpoint.open_weights();
-  return checkpoint::spec_for(checkpoint.model(), spec_);
 }
 
 checkpoint::Source DrafterChoice::files() const {
@@ -161,7 +145,7 @@ checkpoint::Source DrafterChoice::files() const {
 
 DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const {
   if (kind().make != nullptr) return {kind().make(*this)};
-  supervision.command = (this->*kind().command)();
+  supervision.command = child_command();
   // The child and the data thread both poll, so polling takes two cores.
   supervision.spin = affordable_spin(supervision.spin, 2);
   supervision.given = spec_;
@@ -174,10 +158,10 @@ DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const
 
 void DrafterChoice::refuse_flags_of_other_kinds(const Kind& chosen, bool reload_beside) const {
   const auto only_for = [&](Trait trait, std::string_view flag, bool given) {
-    if (!given || (chosen.traits & trait) != 0) return;
+    if (!given || chosen.has(trait)) return;
     std::vector<std::string> names;
     for (const Kind& other : kinds()) {
-      if ((other.traits & trait) != 0) names.emplace_back(other.name);
+      if (other.has(trait)) names.emplace_back(other.name);
     }
     throw ConfigError(fmt::format("{} is for --drafter {}, not {}; leave it out", flag, one_of(names), chosen.name));
   };
@@ -192,7 +176,8 @@ void DrafterChoice::refuse_flags_of_other_kinds(const Kind& chosen, bool reload_
   only_for(kInChild, "--reload", reload_beside);
 }
 
-std::vector<std::string> DrafterChoice::python_command() const {
+std::vector<std::string> DrafterChoice::child_command() const {
+  if (!kind().has(kTorch | kFactory)) return {std::string(source())};
   std::vector<std::string> command = {python_interpreter(python_), "-m", "dsparkd._child", choice_};
   for (const std::string& option : factory_options_) command.push_back("--option=" + option);
   if (!target_.empty()) command.push_back("--target=" + target_);

@@ -36,16 +36,9 @@ class DrafterChoice {
   [[nodiscard]] const Kind& kind() const;
   [[nodiscard]] std::string_view source() const { return split_once(choice_, ':').second; }
   [[nodiscard]] checkpoint::Source files() const;
-  [[nodiscard]] Spec checkpoints_spec() const;
+  void check_child(const Kind& chosen) const;
   void refuse_flags_of_other_kinds(const Kind& chosen, bool reload_beside) const;
-
-  // What the table of kinds points to.
-  [[nodiscard]] std::optional<Spec> given_spec() const { return protocol::overlay(spec_); }
-  [[nodiscard]] std::optional<Spec> check_native() const;
-  [[nodiscard]] std::optional<Spec> check_torch() const;
-  [[nodiscard]] std::optional<Spec> check_factory() const;
-  [[nodiscard]] std::vector<std::string> python_command() const;
-  [[nodiscard]] std::vector<std::string> program_command() const { return {std::string(source())}; }
+  [[nodiscard]] std::vector<std::string> child_command() const;
 
   std::string choice_;
   std::vector<std::string> factory_options_;
