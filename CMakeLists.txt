@@ -15,7 +15,7 @@ include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
 # From the bottom up: a folder uses only those before it.
-foreach(folder src/base src/protocol transport src/worker src/drafter src/client src/ops src/server src/tools src/cli)
+foreach(folder src/base src/protocol transport src/worker src/drafter src/client src/engine src/ops src/server src/tools src/cli)
   add_subdirectory(${folder})
 endforeach()
 if(DSPARK_PYTHON)

@@ -19,10 +19,10 @@ spec:
           args:
             # An engine's share of a worker's slots.
             - --max-num-seqs=32
-            # `pool` makes it one even while only a single worker is ready.
+            # `pool` makes it one even while only a single worker is ready. With `drafter`, it starts while none is.
             - >-
               --speculative-config={"method": "dsparkd", "speculator_options": {"endpoint": "dsparkd-pool:18620",
-              "pool": true, "key_file": "/etc/dsparkd/key", "start_timeout_s": 600}}
+              "pool": true, "key_file": "/etc/dsparkd/key", "drafter": "deepseek-ai/dspark_qwen3_4b_block7"}}
           ports:
             - {name: http, containerPort: 8000}
           resources:

@@ -166,6 +166,9 @@ class DSPARK_EXPORT Client {
   Resumption resume(std::uint32_t slot, std::int64_t anchor_pos);
   /// For a request that has completed or been cancelled.
   void release(std::uint32_t slot);
+  /// Commits the rings of the first `slot_count` slots in the background, and keeps them when they are released. That
+  /// spares later requests their page faults. It holds until the projection changes.
+  void keep_rings(std::uint32_t slot_count);
 
   /// A whole round on this thread.
   const Round& draft(std::span<const Ask> asks);

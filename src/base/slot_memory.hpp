@@ -24,6 +24,7 @@ class SlotMemory {
   [[nodiscard]] MutableBytes of(std::size_t slot) const {
     return mapping_.bytes().subspan(slot * stride_bytes_, stride_bytes_);
   }
+  [[nodiscard]] MutableBytes all() const { return mapping_.bytes(); }
   [[nodiscard]] std::size_t slot_bytes() const { return slot_bytes_; }
   /// All of it if it is resident, and else nothing.
   [[nodiscard]] Bytes resident() const { return is_resident_ ? mapping_.bytes() : Bytes{}; }

@@ -162,6 +162,8 @@ Resumption Client::resume(std::uint32_t slot, std::int64_t anchor_pos) {
 
 void Client::release(std::uint32_t slot) { parts().rounds().slots.release(slot); }
 
+void Client::keep_rings(std::uint32_t slot_count) { parts().rounds().slots.keep_rings(slot_count); }
+
 const Round& Client::draft(std::span<const Ask> asks) {
   parts().rounds().driver.begin(asks, Clock::now(), false);
   return wait();

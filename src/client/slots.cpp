@@ -139,9 +139,17 @@ void Slots::release(std::uint32_t index) {
   if (!slot.in_flight) end_flight(index);
 }
 
+void Slots::keep_rings(std::uint32_t count) {
+  require(count <= slots_.size(), "there are no {} slots; max_slots is {}", count, slots_.size());
+  if (count <= kept_rings_ || !resident_memory_.empty()) return;
+  kept_rings_ = count;
+  if (!prefaulter_) prefaulter_ = std::make_unique<Prefaulter>(rings_.all());
+  prefaulter_->commit_first(count * rings_.of(0).size());
+}
+
 void Slots::end_flight(std::uint32_t index) {
   slots_[index].in_flight = false;
-  if (std::exchange(slots_[index].discard_after_round, false)) rings_.discard(index);
+  if (std::exchange(slots_[index].discard_after_round, false) && index >= kept_rings_) rings_.discard(index);
 }
 
 void Slots::check(std::span<const Ask> asks, Mode mode) {
@@ -167,6 +175,8 @@ void Slots::forget_synced() {
 }
 
 void Slots::drop_windows(const RowFormat& format) {
+  prefaulter_.reset();
+  kept_rings_ = 0;
   if (resident_memory_.empty()) rings_ = make_rings(spec_.geometry, format);
   format_ = format;
   for (Slot& slot : slots_) slot.held.begin = slot.held.end;

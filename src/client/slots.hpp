@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/prefaulter.hpp"
 #include "base/slot_memory.hpp"
 #include "dspark/client.hpp"
 #include "protocol/slot_set.hpp"
@@ -34,6 +35,7 @@ class Slots {
   void append_batch(std::span<const RowRun> runs);
   Resumption resume(std::uint32_t index, std::int64_t anchor_pos);
   void release(std::uint32_t index);
+  void keep_rings(std::uint32_t count);
   /// Throws UsageError unless these can make a round.
   void check(std::span<const Ask> asks, Mode mode);
   /// The worker has lost every window.
@@ -62,6 +64,8 @@ class Slots {
   Spec spec_;
   RowFormat format_;
   SlotMemory rings_;
+  std::uint32_t kept_rings_ = 0;
+  std::unique_ptr<Prefaulter> prefaulter_;
   /// Those that were first made. The network may have registered them, so they are never replaced.
   Bytes resident_memory_;
   std::vector<Slot> slots_;

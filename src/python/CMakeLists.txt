@@ -4,9 +4,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_DOMAIN dsparkd NB_SUPPRESS_WARNINGS NOMINSIZE
-  binding/batches.cpp binding/checkpoint.cpp binding/client.cpp binding/module.cpp
+  binding/batches.cpp binding/checkpoint.cpp binding/client.cpp binding/engine_core.cpp binding/module.cpp
   binding/python_drafter.cpp binding/server.cpp)
-target_link_libraries(_core PRIVATE dspark_checkpoint dspark_child dspark_client dspark_server)
+target_link_libraries(_core PRIVATE dspark_checkpoint dspark_child dspark_engine dspark_server)
 dspark_expose_headers(_core)
 # The process may hold other copies of what is linked in here.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

@@ -12,7 +12,6 @@ from support.toy_targets import FAMILIES, plain_text, toy_geometry, toy_target
 from support.worker import PATIENCE_S
 
 import dsparkd
-from dsparkd.engine.deadline import Deadline
 
 PROMPT = list(range(3, 23))
 NEW_TOKENS = 40
@@ -57,11 +56,12 @@ def test_every_kind_of_cache_is_rolled_back(family):
 @pytest.mark.parametrize("window", [2, 8, 32])
 def test_the_worker_sees_the_hidden_states_of_the_final_text(window, text):
     target, seen = toy_target(), []
-    geometry = toy_geometry(taps=(-1, 0, 1), window=window)
+    geometry = toy_geometry(taps=(-1, 0, 1, 2), window=window)
     with served(replaying(text, geometry, on_window=lambda *call: seen.append(call))) as (_, client):
         generate(target, client)
-    target.model.norm = torch.nn.Identity()  # The last tap comes before it.
-    expected = torch.cat(target(torch.tensor([text]), output_hidden_states=True).hidden_states, dim=-1)[0]
+    norm, target.model.norm = target.model.norm, torch.nn.Identity()  # Only the last tap comes after it.
+    states = target(torch.tensor([text]), output_hidden_states=True).hidden_states
+    expected = torch.cat([*states, norm(states[-1])], dim=-1)[0]
     assert len(seen) > 5
     for rows, anchor_token, anchor_pos in seen:
         assert anchor_token == text[anchor_pos]
@@ -69,6 +69,23 @@ def test_the_worker_sees_the_hidden_states_of_the_final_text(window, text):
         for position, row in rows:
             states = torch.frombuffer(bytearray(row), dtype=torch.bfloat16).float()
             torch.testing.assert_close(states, expected[position], rtol=1 / 128, atol=1e-4)
+
+
+@pytest.mark.parametrize("taps", [(), (0,)])
+def test_a_drafter_that_reads_tokens_gets_those_of_the_text(target, text, taps):
+    seen = {}
+
+    class Reader(dsparkd.Drafter):
+        spec = dsparkd.Spec(toy_geometry(taps=taps, reads_tokens=True, window=64))
+
+        def step(self, batch):
+            (entry,) = batch.entries
+            seen.update(enumerate(batch.tokens_of(entry).tolist(), entry.first_pos))
+            batch.ids[0, 0] = text[entry.anchor_pos + 1]
+
+    with served(Reader()) as (_, client):
+        assert generate(target, client).sequences.tolist() == [text]
+    assert len(seen) > len(PROMPT) + 10 and list(seen.items()) == list(enumerate(text))[: len(seen)]
 
 
 def test_the_text_ends_at_the_token_limit_or_an_end_token_wherever_in_a_block_it_falls(target, text):
@@ -136,18 +153,6 @@ def test_a_hung_worker_costs_one_fitted_deadline(target, text):
     assert [each.outcome for each in result.rounds].count("timeout") == 1
 
 
-def test_the_deadline_follows_recent_waits_and_starts_over_after_a_miss():
-    deadline = Deadline(max_ms=5000)
-    assert deadline.ms == 5000
-    deadline.met(100)
-    assert deadline.ms == 450
-    for _ in range(32):
-        deadline.met(1)
-    assert deadline.ms == 54
-    deadline.forget()
-    assert deadline.ms == 5000
-
-
 def test_an_interrupted_call_frees_its_slot_and_its_hooks(text):
     def interrupt(_round):
         raise KeyboardInterrupt
@@ -164,7 +169,7 @@ def test_an_interrupted_call_frees_its_slot_and_its_hooks(text):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"hidden": 64}, "hidden size 64"), ({"vocab_size": 9999}, "vocabulary 9999"), ({"taps": (0, 2)}, "has only 2")],
+    [({"hidden": 64}, "size is 64"), ({"vocab_size": 9999}, "has 9999 tokens"), ({"taps": (0, 3)}, "has 2 layers")],
 )
 def test_a_drafter_for_another_target_is_refused(changes, cause, target, text):
     with served(replaying(text, toy_geometry(**changes))) as (_, client), pytest.raises(ValueError, match=cause):

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -90,5 +91,5 @@ def test_a_vocabulary_that_is_padded_otherwise(vocab_size):
 
 
 def test_a_sampled_draft_is_judged_among_the_tokens_that_the_target_has():
-    draft = Draft(1, torch.tensor([1, 2, 9]), torch.tensor([0.125, 0.375, 0.5])).within(9)
+    draft = Draft.drawn(1, np.array([1, 2, 2]), np.array([0.125, 0.375, 0.375]))
     assert (draft.support.tolist(), draft.q.tolist()) == ([1, 2], [0.25, 0.75])

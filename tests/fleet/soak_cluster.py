@@ -13,7 +13,7 @@ from support.fleet import Engine
 from support.monitor import get
 from support.worker import ROOT, Worker, eventually
 
-from dsparkd.vllm.options import Options
+from dsparkd.plugin.options import Options
 
 TOOLS, DEPLOY = ROOT / "build-cluster" / "bin", ROOT / "deploy"
 

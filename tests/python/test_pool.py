@@ -20,7 +20,8 @@ from support.sampled import SampledSession
 from support.worker import PATIENCE_S, SMALL, Worker, eventually
 
 import dsparkd
-from dsparkd.vllm.options import Options
+from dsparkd.plugin import start
+from dsparkd.plugin.options import Options
 
 OTHER_WEIGHTS = replace(SMALL, identity="cd" * 32)
 
@@ -238,9 +239,9 @@ def test_the_vllm_options_reach_a_pool_with_a_key_and_follow_its_weights(tmp_pat
     flags = (f"--key-file={key}", "--max-engines=2")
     with Worker(*flags) as one, Worker(*flags, geometry=OTHER_WEIGHTS) as two:
         options = Options.parse({"endpoint": endpoints(one, two), "key_file": str(key)})
-        spec = options.fetch_spec()
+        known = start.find_spec(options, start.SavedSpec(tmp_path, "a model", options.endpoint))
         one.kill()
-        with options.connect(spec, sampled=False) as client:
+        with start.connect(options, known, max_requests=8, max_model_len=100, sampled=False) as client:
             assert client.status().detail == two.endpoint() and client.spec.geometry.max_slots == 2
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -9,5 +10,8 @@ sys.path.insert(0, str(HERE))
 os.environ["PYTHONPATH"] = str(HERE)
 # The tests read the figures themselves, so no log line may reset them.
 os.environ["VLLM_LOG_STATS_INTERVAL"] = "86400"
+# No test may start from a spec that another run has saved.
+CACHE = tempfile.TemporaryDirectory()
+os.environ["VLLM_CACHE_ROOT"] = CACHE.name
 
 import on_cpu  # noqa: E402, F401

@@ -40,3 +40,16 @@ def make(geometry):
         return ((answer or []) + [0] * num_spec)[:num_spec], [1.0] * num_spec
 
     return dsparkd.FunctionDrafter(draft, geometry)
+
+
+class Reciter(dsparkd.Drafter):
+    """Has no taps. It knows the text in $ORACLE_TEXT, and goes on with it if the rows' tokens are that text's."""
+
+    def __init__(self, _geometry):
+        sizes = {"taps": (), "reads_tokens": True, "vocab_size": 10_000, "noise_token": 0, "num_spec": 3}
+        self.spec, self._text = dsparkd.Spec(dsparkd.Geometry(**sizes)), json.loads(os.environ["ORACLE_TEXT"])
+
+    def step(self, batch):
+        for index, entry in enumerate(batch.entries):
+            if batch.tokens_of(entry).tolist() == self._text[entry.first_pos : entry.anchor_pos]:
+                batch.ids[index] = self._text[entry.anchor_pos + 1 :][:3]

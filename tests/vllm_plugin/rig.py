@@ -14,12 +14,11 @@ from on_cpu import ENGINE_ARGUMENTS, SMOL
 from transformers import AutoModelForCausalLM
 
 from dsparkd.engine.taps import Taps
-from dsparkd.vllm.figures import Figures
 
 PATIENCE_S = 120
 NUM_SPEC, WINDOW = 3, 48
-# Out of order, with the embedding and the last layer, since vLLM gives its tensors in ascending order.
-TAPS = (19, -1, 29, 9)
+# Out of order, since vLLM gives its tensors in ascending order. With the embedding, the last layer and the final norm.
+TAPS = (19, -1, 30, 29, 9)
 
 
 def eventually(condition):
@@ -56,7 +55,7 @@ class Worker:
 
 
 class Oracle(Worker):
-    def __init__(self, folder, model=SMOL, taps=TAPS, max_slots=4, tolerance=0.01, vocab_size=None):
+    def __init__(self, folder, model=SMOL, taps=TAPS, max_slots=4, tolerance=0.01, vocab_size=None, flags=()):
         self.folder, self._taps, self._taught = folder, taps, 0
         self._target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         config = self._target.config
@@ -64,7 +63,7 @@ class Oracle(Worker):
             "--drafter=python:oracle:make",
             *(f"--hidden={config.hidden_size}", f"--taps={','.join(map(str, taps))}", "--noise-token=0"),
             *(f"--vocab-size={vocab_size or config.vocab_size}", f"--window={WINDOW}", f"--num-spec={NUM_SPEC}"),
-            f"--max-slots={max_slots}",
+            *(f"--max-slots={max_slots}", *flags),
             ORACLE_FOLDER=str(folder),
             ORACLE_TOLERANCE=str(tolerance),
         )
@@ -96,18 +95,20 @@ def speculative_config(worker, *, config=None, **options):
 
 
 class Engine:
-    def __init__(self, speculative, model=SMOL, **arguments):
+    def __init__(self, speculative, model=SMOL, connected=True, **arguments):
         from vllm import LLM
 
         self.llm = LLM(model, speculative_config=speculative, **{**ENGINE_ARGUMENTS, **arguments})
         self.core = self.llm.llm_engine.engine_core.engine_core
         self.runner = self.core.model_executor.driver_worker.worker.model_runner
         self.drafting = self.runner.speculator.drafting
+        self.client = self.drafting.core.client
+        if connected:
+            self.client.wait_ready(PATIENCE_S)
 
     def take_figures(self):
-        figures, self.drafting.figures = self.drafting.figures, Figures()
-        figures.outcomes = +figures.outcomes
-        return figures
+        self.drafting.core.finish_round()
+        return self.drafting.core.take_figures()
 
     def outputs(self, prompts, count, **sampling):
         requests = [prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt} for prompt in prompts]

@@ -42,7 +42,7 @@ def fail_in(llm, function, calls):
         import pkgutil
 
         path, name = function.rsplit(".", 1)
-        owner, numbers = pkgutil.resolve_name(f"dsparkd.vllm.{path}"), itertools.count()
+        owner, numbers = pkgutil.resolve_name(f"dsparkd.{path}"), itertools.count()
         original = getattr(owner, name)
 
         def failing(*arguments):
@@ -82,7 +82,7 @@ def test_a_request_that_is_named_like_the_warm_up_is_drafted_and_cached(llm, ora
 
 @pytest.mark.parametrize(
     ("seed", "function"),
-    [(2, "transfer.to_host"), (3, "drafting.Drafting._take_drafts")],
+    [(2, "plugin.transfer.to_host"), (3, "engine_core.EngineCore.collect")],
 )
 def test_a_fault_in_a_step_costs_only_drafts_and_leaves_no_wrong_row(llm, oracle, seed, function):
     prompt = prompt_of(40, seed)
@@ -106,6 +106,6 @@ def test_a_block_that_was_rewritten_in_a_failed_step_gives_no_rows_of_its_earlie
         assert llm.reset_prefix_cache()
         answer_of(llm, earlier, 1)
     oracle.take_verdicts()
-    fail_in(llm, "transfer.to_host", {0})
+    fail_in(llm, "plugin.transfer.to_host", {0})
     assert answer_of(llm, later, 1) == answer == answer_of(llm, later, 1)
     assert oracle.take_verdicts() == {"short": 1}

@@ -34,7 +34,7 @@ def expect_every_window_right(engine, oracle):
 
 
 def test_warm_up_sent_nothing_and_the_engine_holds_no_drafter(engine):
-    assert engine.drafting.client.worker_stats()["step_frames"] == 0
+    assert engine.client.worker_stats()["step_frames"] == 0
     assert not hasattr(engine.runner.speculator, "model")
     (group,) = engine.runner.kv_cache_config.kv_cache_groups
     assert len(group.layer_names) == 30
@@ -47,7 +47,7 @@ def test_every_draft_stands_and_the_figures_say_so(engine, oracle):
     figures = expect_every_window_right(engine, oracle)
     assert (figures.verified_rounds, figures.accepted_drafts) == (4, 4 * NUM_SPEC)
     assert "rounds: drafted 5; short windows: 0; accepted length: 4.00 over 4 rounds; wait: " in figures.line(
-        engine.drafting.client.status()
+        engine.client.status()
     )
 
 
@@ -65,9 +65,9 @@ def test_rejected_drafts_leave_no_rows_behind(engine, oracle):
 def test_a_chunked_prefill_sends_only_the_rows_of_its_window(engine, oracle):
     prompt = prompt_of(150, 3)
     answer = oracle.teach(prompt, 1)
-    rows_before = engine.drafting.client.worker_stats()["rows"]
+    rows_before = engine.client.worker_stats()["rows"]
     assert engine.answers([prompt], 1) == [answer]
-    assert engine.drafting.client.worker_stats()["rows"] - rows_before == WINDOW
+    assert engine.client.worker_stats()["rows"] - rows_before == WINDOW
     assert engine.take_figures().outcomes == {"stored": 1, "drafted": 1} and oracle.take_verdicts() == {"right": 1}
 
 
@@ -106,14 +106,24 @@ def test_the_same_tokens_after_another_prefix_or_salt_get_their_own_rows(engine,
     expect_every_window_right(engine, oracle)
 
 
-def test_without_cached_rows_a_hit_gets_a_short_window_that_is_counted(engine, oracle):
-    prompt = prompt_of(66, 11)
-    answer = oracle.teach(prompt, 1)
+def test_a_hit_that_is_served_from_a_copy_of_a_block_gets_that_blocks_rows(engine, oracle, monkeypatch):
+    """vLLM makes such a copy for a hit that ends inside a block, but only for hybrid models, which need a GPU."""
+    prompt, scheduler = prompt_of(40, 11), engine.core.scheduler
+    answer = oracle.teach(prompt, 5)
     engine.answers([prompt], 1)
-    cache, engine.drafting.row_cache = engine.drafting.row_cache, None
-    assert engine.answers([prompt], 1) == [answer]
-    assert engine.take_figures().short_windows == 1 and oracle.take_verdicts() == {"right": 1, "short": 1}
-    engine.drafting.row_cache = cache
+    (spare,) = scheduler.kv_cache_manager.block_pool.get_new_blocks(1)
+
+    def schedule(*arguments, original=scheduler.schedule):
+        scheduled = original(*arguments)
+        for new in scheduled.scheduled_new_reqs:
+            scheduled.kv_cache_block_copies = [(new.block_ids[0][0], spare.block_id)]
+            new.block_ids[0][0] = spare.block_id
+        return scheduled
+
+    monkeypatch.setattr(scheduler, "schedule", schedule)
+    assert engine.answers([prompt], 5) == [answer]
+    scheduler.kv_cache_manager.block_pool.free_blocks([spare])
+    expect_every_window_right(engine, oracle)
 
 
 def test_a_request_without_a_slot_gets_one_later_with_its_whole_window(engine, oracle):
@@ -177,18 +187,19 @@ def test_a_worker_that_is_killed_and_restarted_in_the_middle_of_a_request(engine
         oracle.kill()
         step()
         step()
-        assert "not connected" in engine.drafting.figures.line(engine.drafting.client.status())
+        figures = engine.take_figures()
+        assert figures.outcomes["disconnected"] == 2 and "not connected" in figures.line(engine.client.status())
         oracle.start()
-        engine.drafting.client.wait_ready(PATIENCE_S)
+        engine.client.wait_ready(PATIENCE_S)
         oracle.take_verdicts()
         while len(so_far := step()) < 20:
             pass
-    assert so_far == answer and engine.take_figures().outcomes["disconnected"] == 2
+    assert so_far == answer
     assert set(oracle.take_verdicts()) == {"right"}
 
 
 def test_a_worker_that_hangs_costs_a_step_its_deadline_and_no_more(engine, oracle):
-    prompt, client = prompt_of(10, 21), engine.drafting.client
+    prompt, client = prompt_of(10, 21), engine.client
     answer = oracle.teach(prompt, 3)
     (oracle.folder / "stall").touch()
     client.set_deadlines(30, 30)
@@ -204,6 +215,6 @@ def test_the_oracle_notices_wrong_taps(engine, oracle):
     """As they would be if vLLM's layer ids were taken for ours."""
     prompt = prompt_of(10, 22)
     answer = oracle.teach(prompt, 3)
-    engine.runner.model.set_aux_hidden_state_layers(tuple(sorted(max(tap, 0) for tap in TAPS)))
+    engine.runner.model.set_aux_hidden_state_layers(tuple(sorted(max(tap, 0) for tap in TAPS if tap < 30)))
     assert engine.answers([prompt], 3) == [answer]
     assert set(oracle.take_verdicts()) == {"wrong"} and engine.take_figures().accepted_drafts == 0

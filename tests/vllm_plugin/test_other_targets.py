@@ -1,6 +1,9 @@
 """Targets that differ from SmolLM2 in how vLLM runs them."""
 
-from rig import Engine, Oracle, prompt_of, speculative_config
+import json
+
+import torch
+from rig import PATIENCE_S, Engine, Oracle, Worker, prompt_of, speculative_config
 from tiny import save_target
 
 
@@ -35,3 +38,22 @@ def test_a_target_that_vllm_runs_through_transformers(tmp_path):
         answer = oracle.teach(prompt, 9)
         assert engine.answers([prompt], 9) == [answer]
         assert oracle.take_verdicts() == {"right": 3}
+
+
+def test_a_restart_without_the_worker_and_a_drafter_that_reads_only_tokens_of_a_model_that_gives_no_layers(tmp_path):
+    from vllm import EngineArgs
+
+    target, folder = save_target(tmp_path, "gemma2", initializer_range=0.3, attn_logit_softcapping=None), str(tmp_path)
+    prompt = prompt_of(10, 3)
+    text = target.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=13, eos_token_id=None)[0].tolist()
+    with Worker("--drafter=python:oracle:Reciter", ORACLE_TEXT=json.dumps(text)) as worker:
+        EngineArgs(
+            folder, speculative_config=speculative_config(worker), skip_tokenizer_init=True
+        ).create_engine_config()
+        worker.kill()
+        engine = Engine(speculative_config(worker, start_timeout_s=0.1), folder, False, skip_tokenizer_init=True)
+        assert engine.answers([prompt], 3) == [text[10:13]] and not engine.take_figures().outcomes["drafted"]
+        worker.start()
+        engine.client.wait_ready(PATIENCE_S)
+        assert engine.answers([prompt], 9) == [text[10:19]]
+        assert engine.take_figures().accepted_drafts == 6

@@ -24,15 +24,14 @@ def save_drafter(folder, seed):
 @pytest.fixture
 def sent(monkeypatch):
     """The rows of each step, as the target gave them and as they were handed to the client."""
-    from dsparkd.vllm import transfer
+    from dsparkd.plugin import transfer
 
     steps, to_host = [], transfer.to_host
 
-    def spy(staging, taps, *rest):
-        step = to_host(staging, taps, *rest)
-        steps.append(
-            (torch.cat(taps, dim=1).bfloat16().float(), torch.from_numpy(step.rows.copy()).view(torch.bfloat16))
-        )
+    def spy(staging, requests, on_device, *rest):
+        step = to_host(staging, requests, on_device, *rest)
+        rows = torch.from_numpy(step.rows.copy()).view(torch.bfloat16).view(len(step.tokens), -1)
+        steps.append((torch.cat(on_device.taps, dim=1).bfloat16().float(), rows))
         return step
 
     monkeypatch.setattr(transfer, "to_host", spy)
@@ -60,7 +59,7 @@ def test_rows_are_projected_and_new_weights_drop_the_windows_and_the_cached_rows
             (tmp_path / "served").unlink()
             (tmp_path / "served").symlink_to("2")
             worker.start()
-            engine.drafting.client.wait_ready(PATIENCE_S)
+            engine.client.wait_ready(PATIENCE_S)
             engine.take_figures()
             step()
             expect_projected_by(second)

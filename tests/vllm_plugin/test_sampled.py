@@ -7,7 +7,7 @@ from rig import Engine, Worker, speculative_config
 from skewed import PADDED_VOCABULARY, TARGET_VOCABULARY
 from tiny import HIDDEN, save_target
 
-from dsparkd.vllm import transfer
+from dsparkd.plugin import transfer
 
 TEMPERATURE, SAMPLES, LENGTH = 0.3, 60, 21
 # One run in 100,000 exceeds this on 39 degrees of freedom.

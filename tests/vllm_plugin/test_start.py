@@ -4,14 +4,13 @@ import pickle
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from on_cpu import ENGINE_ARGUMENTS, SMOL
-from rig import PATIENCE_S, Engine, Worker, speculative_config
+from rig import Engine, Worker, speculative_config
 from tiny import HIDDEN, save_target
 
-from dsparkd import Client, ConfigError
-from dsparkd.vllm.options import Options
 from dsparkd_vllm_entry import NEWEST_TESTED_VLLM
 
 SUITABLE = ("--hidden=576", "--taps=9,19", "--vocab-size=49152", "--noise-token=0")
@@ -63,16 +62,6 @@ def test_no_worker(worker):
         config = speculative_config(worker, endpoint=f"tcp://127.0.0.1:{closed.getsockname()[1]}", start_timeout_s=1)
         with pytest.raises(ValueError, match=r"no spec came from .* within 1 s .*refused.*start `dsparkd serve`"):
             configure(config)
-
-
-def test_a_live_engine_keeps_its_worker_unless_the_options_say_to_take_over(worker):
-    with Client(worker.endpoint) as holder:
-        holder.wait_ready(PATIENCE_S)
-        with pytest.raises(ConfigError, match="the worker gave no session"):
-            Options(endpoint=worker.endpoint, start_timeout_s=1).connect(holder.spec, sampled=False)
-        options = Options.parse({"endpoint": worker.endpoint, "take_over": True})
-        with options.connect(holder.spec, sampled=False) as taker:
-            assert taker.status().connected
 
 
 def test_a_drafter_for_another_target():
@@ -127,22 +116,22 @@ def test_a_newer_vllm_runs_with_one_warning(worker, monkeypatch, version, count)
 def test_a_vllm_that_has_changed_what_the_plug_in_uses_is_refused(worker, monkeypatch):
     from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-    monkeypatch.delattr(BaseSpeculator, "on_requests_finished")
+    monkeypatch.delattr(BaseSpeculator, "shutdown")
     monkeypatch.setattr(BaseSpeculator, "add_request", lambda self, new_req_data, req_index: None)
     monkeypatch.setattr("vllm.v1.worker.gpu.input_batch.InputBatch", type("InputBatch", (), {}))
-    changes = "add_request has other parameters; BaseSpeculator has no on_requests_finished; InputBatch has no num_reqs"
+    changes = "add_request has other parameters; BaseSpeculator has no shutdown; InputBatch has no num_reqs"
     with pytest.raises(ValueError, match=f"dsparkd: .* has changed what the plug-in uses .*{changes}"):
         configure(speculative_config(worker))
 
     monkeypatch.delitem(sys.modules, "dsparkd.vllm.hook")
-    monkeypatch.delattr("vllm.v1.worker.gpu.attn_utils.get_kv_cache_layer_configs")
-    with pytest.raises(ValueError, match=r"has changed what the plug-in uses .*get_kv_cache_layer_configs"):
+    monkeypatch.delattr("vllm.v1.worker.gpu.spec_decode.draft_logits.DraftLogitsCache")
+    with pytest.raises(ValueError, match=r"has changed what the plug-in uses .*DraftLogitsCache"):
         configure(speculative_config(worker))
 
 
 def test_a_target_that_gives_fewer_hidden_states_than_there_are_taps(tmp_path, monkeypatch):
     """Without a size for the KV cache, vLLM runs the model to find one."""
-    monkeypatch.setattr("dsparkd.vllm.target.Target.layer_ids", lambda *_: [1])
+    monkeypatch.setattr("dsparkd.vllm.config.TapLayout", lambda *_: SimpleNamespace(layer_ids=[1]))
     save_target(tmp_path)
     with (
         Worker(f"--hidden={HIDDEN}", "--taps=0,1", "--vocab-size=10000", "--noise-token=0") as served,

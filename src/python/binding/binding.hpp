@@ -22,6 +22,7 @@ namespace nb = nanobind;
 void bind_checkpoint(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_drafter(nb::module_& module);
+void bind_engine_core(nb::module_& module);
 void bind_server(nb::module_& module);
 
 /// Lets other threads run Python while it lives.

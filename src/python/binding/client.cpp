@@ -122,19 +122,8 @@ std::optional<std::string> spec_json(PythonClient& self) {
   return spec != nullptr ? std::optional(protocol::spec_to_json(*spec).dump()) : std::nullopt;
 }
 
-/// Nothing if it is the same as at the last call. Otherwise a tuple: empty for whole rows, or a `Projection`'s fields.
 nb::object new_projection(PythonClient& self) {
-  const Turn client(self);
-  const std::shared_ptr<const Projection> projection = client->projection();
-  if (std::exchange(self.last_projection, projection) == projection) return nb::none();
-  if (!projection) return nb::tuple();
-  const nb::capsule owner(new std::shared_ptr(projection),
-                          [](void* share) noexcept { delete static_cast<std::shared_ptr<const Projection>*>(share); });
-  const std::size_t hidden = projection->norm.size();
-  return nb::make_tuple(nb::ndarray<nb::numpy, const std::uint16_t>(
-                            projection->matrix.data(), {hidden, projection->matrix.size() / hidden}, owner),
-                        nb::ndarray<nb::numpy, const float>(projection->norm.data(), {hidden}, owner),
-                        projection->epsilon);
+  return projection_if_new(Turn(self)->projection(), self.last_projection);
 }
 
 nb::list outcome_counts(const PythonClient& self) {
@@ -153,6 +142,19 @@ nb::tuple wait_for_offer(client::BackgroundThread& fetcher, nb::handle timeout_m
 }
 
 }  // namespace
+
+nb::object projection_if_new(const std::shared_ptr<const Projection>& projection,
+                             std::shared_ptr<const Projection>& last) {
+  if (std::exchange(last, projection) == projection) return nb::none();
+  if (!projection) return nb::tuple();
+  const nb::capsule owner(new std::shared_ptr(projection),
+                          [](void* share) noexcept { delete static_cast<std::shared_ptr<const Projection>*>(share); });
+  const std::size_t hidden = projection->norm.size();
+  return nb::make_tuple(nb::ndarray<nb::numpy, const std::uint16_t>(
+                            projection->matrix.data(), {hidden, projection->matrix.size() / hidden}, owner),
+                        nb::ndarray<nb::numpy, const float>(projection->norm.data(), {hidden}, owner),
+                        projection->epsilon);
+}
 
 PythonClient::PythonClient(const nb::kwargs& given) {
   const ClientOptions options = client_options(given);

@@ -79,6 +79,7 @@ NB_MODULE(_core, module) {
   bind_child(module);
   bind_client(module);
   bind_drafter(module);
+  bind_engine_core(module);
   bind_log(module);
   bind_server(module);
 }

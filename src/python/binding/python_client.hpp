@@ -19,10 +19,14 @@ class PythonClient {
       if (!lock_) throw UsageError("another thread is using this client; use it from one thread at a time");
     }
 
-    Client* operator->() const {
+    void require_open() const {
       if (!owner_->client_) throw UsageError("the client is closed");
-      return owner_->client_.get();
     }
+    Client& operator*() const {
+      require_open();
+      return *owner_->client_;
+    }
+    Client* operator->() const { return &**this; }
 
    private:
     PythonClient* owner_;
@@ -32,9 +36,10 @@ class PythonClient {
   explicit PythonClient(const nb::kwargs& given);
   void close();
 
-  /// These two need the GIL.
+  /// These three need the GIL.
+  void count(std::size_t outcome, std::uint64_t asks) { outcome_counts_.at(outcome) += asks; }
   void count(const Round& round) {
-    for (const Drafts& drafts : round.drafts) ++outcome_counts_.at(static_cast<std::size_t>(drafts.outcome));
+    for (const Drafts& drafts : round.drafts) count(static_cast<std::size_t>(drafts.outcome), 1);
   }
   [[nodiscard]] const auto& outcome_counts() const { return outcome_counts_; }
 
@@ -46,6 +51,10 @@ class PythonClient {
   std::unique_ptr<Client> client_;
   std::array<std::uint64_t, kOutcomeCount> outcome_counts_{};
 };
+
+/// None if it is the same as `last`, which it then becomes. Otherwise a tuple: empty for whole rows, or its fields.
+nb::object projection_if_new(const std::shared_ptr<const Projection>& projection,
+                             std::shared_ptr<const Projection>& last);
 
 /// The methods that take and give arrays.
 void bind_batches(nb::class_<PythonClient>& type);

@@ -13,8 +13,6 @@ from dsparkd._core import ConfigError
 
 __all__ = ["SUPPORT_SIZE", "ConfigError", "Geometry", "Spec"]
 
-# Publishers pad one tokenizer's vocabulary to different sizes. Two tokenizers differ by far more.
-MAX_VOCABULARY_PADDING = 1024
 SUPPORT_SIZE = 32
 IDENTITY_BYTES = 32
 NO_IDENTITY = bytes(IDENTITY_BYTES)

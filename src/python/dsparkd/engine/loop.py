@@ -16,7 +16,7 @@ from dsparkd import Client
 from dsparkd.engine.policy import LogitsProcessor, Policy, make_processors
 from dsparkd.engine.remote import NO_PROPOSAL, RemoteDrafter
 from dsparkd.engine.report import Generation, Round
-from dsparkd.engine.target import Target, unwrapped
+from dsparkd.engine.target import TargetModel, unwrapped
 
 
 def generate(
@@ -52,9 +52,10 @@ def generate(
     processors = make_processors(model, text, max_new_tokens, temperature, eos_tokens, logits_processor)
     seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
     policy = Policy(processors, eos_tokens, seed if temperature else None)
-    target = Target(model, client.spec.geometry.num_spec if client else 0)
+    target = TargetModel(model, client.spec.geometry.num_spec if client else 0)
     end = len(text) + max_new_tokens
     rounds: list[Round] = []
+    ran, unused = list(text), 0
 
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
@@ -67,18 +68,18 @@ def generate(
 
         while not rounds or (len(text) < end and text[-1] not in policy.eos_tokens):
             known = len(text)
-            drafts, outcome, draft_ms = remote.propose(text[-1], end - known - 1) if remote and rounds else NO_PROPOSAL
+            proposal = remote.propose(text, ran, unused, end - known - 1) if remote and rounds else NO_PROPOSAL
+            drafts, outcome, draft_ms = proposal
             start = time.perf_counter()
             if rounds:
-                logits = target.extend([text[-1], *(draft.token for draft in drafts)])
+                ran = [text[-1], *(draft.token for draft in drafts)]
+                logits = target.extend(ran)
             else:
                 logits = target.prefill(text, client.spec.geometry.window if client else 0)
             accepted = policy.verify(text, logits, drafts)
             # The newest token is the next anchor and has no row yet, even if it is a draft that ended the text.
             unused = len(drafts) - (len(text) - 1 - known)
             target.roll_back(unused)
-            if remote:
-                remote.commit(len(text) - 1, unused)
             target_ms = 1000 * (time.perf_counter() - start)
             rounds.append(Round(tuple(text[known:]), len(drafts), accepted, outcome, draft_ms, target_ms))
             if on_round:

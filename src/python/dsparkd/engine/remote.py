@@ -1,20 +1,23 @@
-"""One request's dealings with the worker."""
+"""One request's dealings with the engine core."""
 
 from __future__ import annotations
 
 import time
 from contextlib import ExitStack
-from itertools import takewhile
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from transformers import PreTrainedModel
 
-from dsparkd import Ask, Client
-from dsparkd.engine.deadline import Deadline
+from dsparkd import OUTCOMES, Client
+from dsparkd._rows import bytes_of
+from dsparkd._target_shape import TargetShape
 from dsparkd.engine.taps import Taps
 from dsparkd.engine.verify import Draft
-from dsparkd.spec import MAX_VOCABULARY_PADDING
+from dsparkd.engine_core import EngineCore, TargetStep
+
+# The core's number for the only request.
+REQUESTS = np.zeros(1, np.int64)
 
 
 class Proposal(NamedTuple):
@@ -33,61 +36,45 @@ class RemoteDrafter(ExitStack):
         self, model: PreTrainedModel, client: Client, slot: int, sampling_seed: int | None, max_deadline_ms: int
     ) -> None:
         super().__init__()
-        _check_pairing(model, client)
-        self._client = client
-        self._vocab_size = model.config.get_text_config().vocab_size
-        self._slot = slot
+        target, geometry = model.config.get_text_config(), client.spec.geometry
+        TargetShape(target.hidden_size, target.num_hidden_layers, target.vocab_size).check(geometry)
         self._seed = sampling_seed if client.sampled else None
-        self._deadline = Deadline(max_deadline_ms)
-        self._anchor_pos = 0
-        self._verified = 0
-        geometry = client.spec.geometry
-        with ExitStack() as undo:
-            self._taps = undo.enter_context(Taps(model, geometry.taps, max(geometry.window, 1 + geometry.num_spec)))
-            client.admit(slot)
-            undo.callback(client.release, slot)
-            self.push(undo.pop_all())
-
-    def commit(self, anchor_pos: int, unused: int) -> None:
-        """Queues the rows of the target's last pass up to the new anchor. Its last `unused` rows lie beyond that."""
-        self._anchor_pos = anchor_pos
-        rows = self._taps.take()[0]
-        kept, window = len(rows) - unused, self._client.spec.geometry.window
-        if anchor_pos <= self._client.spec.max_model_len:
-            for start in range(0, kept, window):
-                self._client.append(self._slot, anchor_pos - kept + start, rows[start:kept][:window])
-
-    def propose(self, anchor_token: int, limit: int) -> Proposal:
-        """At most `limit` drafts to follow the anchor; none while the worker cannot be reached."""
-        spec = self._client.spec
-        if limit == 0 or self._anchor_pos > spec.max_model_len or anchor_token >= spec.geometry.vocab_size:
-            return NO_PROPOSAL
-        sample = self._seed is not None
-        ask = Ask(self._slot, anchor_token, verified=self._verified, sample=sample, seed=self._seed)
-        self._client.set_deadlines(self._deadline.ms, self._deadline.max_ms)
-        start = time.perf_counter()
-        (reply,) = self._client.draft([ask])
-        wait_ms = 1000 * (time.perf_counter() - start)
-        if reply.outcome == "drafted":
-            self._deadline.met(wait_ms)
-        else:
-            self._deadline.forget()
-
-        # A drafter with a larger padded vocabulary can name a token that the target lacks. The drafts end before it.
-        tokens = list(takewhile(lambda token: token < self._vocab_size, reply.ids[:limit].tolist()))
-        if sample:
-            drawn = (Draft(t, torch.tensor(reply.support[i]), torch.tensor(reply.q[i])) for i, t in enumerate(tokens))
-            drafts = [draft.within(self._vocab_size) for draft in drawn]
-        else:
-            drafts = [Draft.certain(token) for token in tokens]
-        self._verified = len(drafts)
-        return Proposal(drafts, reply.outcome, wait_ms)
-
-
-def _check_pairing(model: PreTrainedModel, client: Client) -> None:
-    target, geometry = model.config.get_text_config(), client.spec.geometry
-    if geometry.hidden != target.hidden_size or abs(geometry.vocab_size - target.vocab_size) > MAX_VOCABULARY_PADDING:
-        raise ValueError(
-            f"the drafter is for a target of hidden size {geometry.hidden} and vocabulary {geometry.vocab_size}, but "
-            f"this one has {target.hidden_size} and {target.vocab_size}; serve the drafter that was trained for it"
+        self._max_positions = max(geometry.window, 1 + geometry.num_spec)
+        self._core = EngineCore(
+            client,
+            max_requests=1,
+            max_drafts=geometry.num_spec,
+            vocab_size=target.vocab_size,
+            first_slot=slot,
+            projected_rows=False,
+            keep_memory=False,
+            max_deadline_ms=max_deadline_ms,
         )
+        self._taps = self.enter_context(Taps(model, geometry.taps, self._max_positions))
+        self.callback(self._core.remove_request, 0)
+        self.callback(self._core.finish_round)
+
+    def propose(self, text: list[int], ran: list[int], rejected: int, limit: int) -> Proposal:
+        """At most `limit` drafts to follow the text. The target's last pass `ran` the tokens up to its anchor, and then
+        `rejected` more.
+        """
+        if limit == 0:
+            return NO_PROPOSAL
+        start = time.perf_counter()
+        plan, tokens = self._core.plan(REQUESTS), np.array(ran[-self._max_positions :], np.int32)
+        rows = self._taps.take()[0]
+        if projection := self._core.projection():
+            rows = projection(rows)
+        first_position = len(text) - 1 + rejected - len(tokens)
+        numbers = np.array([first_position, rejected, text[-1], self._seed is not None, self._seed or 0], np.int64)
+        fields = [REQUESTS, np.array([0, len(tokens)]), *numbers[:, None], REQUESTS[:0], tokens]
+        self._core.submit(plan, TargetStep._make([*fields, bytes_of(rows, rows.shape[1] * rows.itemsize)]))
+        counts, ids, support, q = self._core.collect(REQUESTS)
+        outcome = next((each for each in self._core.take_figures().outcomes if each in OUTCOMES), "alone")
+
+        chosen = enumerate(ids[0, : min(limit, counts[0])].tolist())
+        if self._seed is None:
+            drafts = [Draft.certain(token) for _, token in chosen]
+        else:
+            drafts = [Draft.drawn(token, support[0, index], q[0, index]) for index, token in chosen]
+        return Proposal(drafts, outcome, 1000 * (time.perf_counter() - start))

@@ -27,13 +27,14 @@ class Taps(ExitStack):
     """Hooks on the residual stream as it leaves the given layers, for the length of a `with` block.
 
     `output_hidden_states` would keep every layer alive, and would hand over the last one after the final norm.
+    That one is the tap whose id is the model's depth.
     Of each pass only the last `max_positions` are kept, so that a long prompt costs no more than a short one.
     """
 
     def __init__(self, model: PreTrainedModel, layer_ids: Sequence[int], max_positions: int | None = None) -> None:
         super().__init__()
-        layers = decoder_layers(model)
-        if not all(EMBEDDING_TAP <= layer_id < len(layers) for layer_id in layer_ids):
+        layers, decoder = decoder_layers(model), model.get_decoder()  # type: ignore[no-untyped-call]
+        if not all(EMBEDDING_TAP <= layer_id <= len(layers) for layer_id in layer_ids):
             raise ValueError(f"the drafter taps layers {list(layer_ids)}, but the target has only {len(layers)}")
         self._kept = slice(-max_positions if max_positions else None, None)
         self._passes: list[list[Tensor]] = [[] for _ in layer_ids]
@@ -41,7 +42,8 @@ class Taps(ExitStack):
             if layer_id == EMBEDDING_TAP:
                 hook = layers[0].register_forward_pre_hook(partial(self._keep_input, states), with_kwargs=True)
             else:
-                hook = layers[layer_id].register_forward_hook(partial(self._keep_output, states))
+                module = layers[layer_id] if layer_id < len(layers) else decoder
+                hook = module.register_forward_hook(partial(self._keep_output, states))
             self.callback(hook.remove)
 
     def take(self) -> Tensor:
@@ -49,7 +51,7 @@ class Taps(ExitStack):
         taps = [torch.cat(states, dim=1).cpu() for states in self._passes]
         for states in self._passes:
             states.clear()
-        return torch.cat(taps, dim=-1)
+        return torch.cat(taps, dim=-1) if taps else torch.empty((1, 0, 0), dtype=torch.bfloat16)
 
     def _keep_input(self, states: list[Tensor], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._keep(states, args[0] if args else kwargs["hidden_states"])

@@ -25,7 +25,7 @@ def unwrapped(model: nn.Module) -> PreTrainedModel:
     raise ValueError(f"{type(model).__name__} holds no transformers model")
 
 
-class Target:
+class TargetModel:
     def __init__(self, model: PreTrainedModel, max_drafts: int) -> None:
         self._model = model
         self._max_drafts = max_drafts

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -21,10 +22,11 @@ class Draft(NamedTuple):
         """A greedy draft, which is a draw from a distribution with one outcome."""
         return cls(token, torch.tensor([token]), torch.ones(1))
 
-    def within(self, vocab_size: int) -> Draft:
-        """With the distribution that it has once its token is known to be below `vocab_size`."""
-        known = self.support < vocab_size
-        return Draft(self.token, self.support[known], self.q[known] / self.q[known].sum())
+    @classmethod
+    def drawn(cls, token: int, support: NDArray[np.int32], q: NDArray[np.float32]) -> Draft:
+        """From a distribution as the core gives it, which may repeat a token and need normalising."""
+        distinct, firsts = np.unique(support, return_index=True)
+        return cls(token, torch.tensor(distinct), torch.tensor(q[firsts] / q[firsts].sum()))
 
 
 def draws_at(seed: int, position: int) -> np.random.Generator:

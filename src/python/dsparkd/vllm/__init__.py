@@ -1,5 +1,11 @@
 """Lets stock vLLM draft through a worker. docs/vllm.md is its manual, and nothing in here is public.
 
-Only `config`, `compatibility` and `hook` import vLLM. The first two run at the start. `hook` hands each step to
-`transfer`, which moves tensors to and from the host, and to `drafting`, which deals with the worker in NumPy.
+`config` and `compatibility` run at the start. `worker` and `hook` run in every step, and hand it to `dsparkd.plugin`.
 """
+
+import logging
+
+from dsparkd.plugin import log
+
+# vLLM shows only the loggers below its own.
+log.parent = logging.getLogger("vllm")

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import logging
 import re
 
 import vllm
 
 from dsparkd import ConfigError
+from dsparkd.plugin import log
 from dsparkd_vllm_entry import NEWEST_TESTED_VLLM, OLDEST_VLLM
 
-log = logging.getLogger("vllm.dsparkd")
-
-BATCH_FIELDS = ("num_reqs", "num_tokens", "idx_mapping", "idx_mapping_np", "positions", "query_start_loc")
-REQUEST_FIELDS = ("block_ids", "prefill_token_ids", "num_computed_tokens")
+BATCH_FIELDS = ("num_reqs", "num_tokens", "idx_mapping", "idx_mapping_np", "positions", "query_start_loc", "input_ids")
+REQUEST_FIELDS = ("block_ids", "prefill_token_ids")
+SCHEDULE_FIELDS = ("finished_req_ids", "preempted_req_ids", "kv_cache_block_copies")
+# The speculator's methods that our worker class calls, and vLLM does not.
+OWN_METHODS = ("start", "begin_step")
 
 
 def check_vllm(allow_older: bool) -> None:
@@ -44,7 +45,7 @@ def _release(version: str) -> list[int]:
 def _interface_changes() -> list[str]:
     """Those that names and signatures show. Others stop vLLM's warm-up, which runs the plug-in unguarded."""
     try:
-        from vllm.v1.core.sched.output import NewRequestData
+        from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
         from vllm.v1.worker.gpu.input_batch import InputBatch
 
         from dsparkd.vllm.hook import DsparkdSpeculator
@@ -54,13 +55,17 @@ def _interface_changes() -> list[str]:
     base = DsparkdSpeculator.__mro__[1]
     changes = [f"a speculator needs {name}" for name in sorted(DsparkdSpeculator.__abstractmethods__)]
     for name, ours in vars(DsparkdSpeculator).items():
-        if name.startswith("_") or not inspect.isfunction(ours):
+        if name.startswith("_") or name in OWN_METHODS or not inspect.isfunction(ours):
             continue
         if not hasattr(base, name):
             changes.append(f"{base.__name__} has no {name}")
         elif not _takes_the_calls_of(inspect.signature(ours), inspect.signature(getattr(base, name))):
             changes.append(f"{base.__name__}.{name} has other parameters")
-    for record, used in ((InputBatch, BATCH_FIELDS), (NewRequestData, REQUEST_FIELDS)):
+    for record, used in (
+        (InputBatch, BATCH_FIELDS),
+        (NewRequestData, REQUEST_FIELDS),
+        (SchedulerOutput, SCHEDULE_FIELDS),
+    ):
         known = {field.name for field in dataclasses.fields(record)} if dataclasses.is_dataclass(record) else set()
         changes += [f"{record.__name__} has no {name}" for name in used if name not in known.union(dir(record))]
     return changes

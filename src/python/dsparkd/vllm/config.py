@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import copy
+from pathlib import Path
 from typing import Any
 
+import vllm
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from dsparkd import ConfigError, Spec
+from dsparkd import ConfigError
+from dsparkd._target_shape import TargetShape
+from dsparkd.plugin.options import Options
+from dsparkd.plugin.start import KnownSpec, SavedSpec, find_spec
+from dsparkd.vllm import worker
 from dsparkd.vllm.compatibility import check_vllm
-from dsparkd.vllm.options import Options
-from dsparkd.vllm.target import Target
+from dsparkd.vllm.taps import TapLayout
 
 # Keys of the speculative config that vLLM would take, and that would do nothing here.
 DRAFT_MODEL_KEYS = (
@@ -21,13 +26,9 @@ DRAFT_MODEL_KEYS = (
 
 
 class RankOptions(dict[str, Any]):
-    """The `speculator_options` as they travel to every rank, together with the worker's spec."""
+    """The `speculator_options` as they travel to every rank, together with the drafter's spec."""
 
-    spec_json: Any
-
-    @property
-    def spec(self) -> Spec:
-        return Spec.from_json(self.spec_json)
+    known: KnownSpec
 
     def compile_factors(self) -> dict[str, object]:
         """None, so that another endpoint, deadline or drafter finds the target in vLLM's compile cache."""
@@ -40,18 +41,24 @@ class DsparkdConfig(SpeculatorConfig):
     speculator_class = "dsparkd.vllm.hook.DsparkdSpeculator"
     supported_options = frozenset({"speculator_options"})
     uses_target_hidden_states = True
-    uses_aux_hidden_states = True
+
+    @property
+    def uses_aux_hidden_states(self) -> bool:
+        return bool(self._layer_ids())
 
     @classmethod
     def configure(cls, config: Any) -> None:
         super().configure(config)
         try:
             _configure(config)
-        except ConfigError as error:
+        except (ConfigError, ValueError) as error:
             raise ValueError(f"dsparkd: {error}") from None  # vLLM reports this type as a mistake in the config.
 
     def hash_factors(self) -> list[Any]:
-        return [tuple(self.spec_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids)]
+        return [self._layer_ids()]
+
+    def _layer_ids(self) -> tuple[int, ...]:
+        return tuple(self.spec_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids)
 
 
 def _configure(config: Any) -> None:
@@ -59,10 +66,12 @@ def _configure(config: Any) -> None:
     check_vllm(allow_older=options.allow_untested_vllm)
     _refuse_unsupported_features(config)
 
-    spec = options.fetch_spec()
-    geometry, text = spec.geometry, model.hf_text_config
-    target = Target(model.hf_config.model_type, text.hidden_size, text.num_hidden_layers, model.get_vocab_size())
-    target.check(geometry)
+    saved = SavedSpec(Path(vllm.envs.VLLM_CACHE_ROOT, "dsparkd"), model.model, options.endpoint)
+    known = find_spec(options, saved)
+    geometry, text = known.spec.geometry, model.hf_text_config
+    TargetShape(text.hidden_size, text.num_hidden_layers, model.get_vocab_size()).check(geometry)
+    if known.is_from_worker:
+        saved.write(known.spec)
     if config.num_speculative_tokens is None:
         config.num_speculative_tokens = geometry.num_spec
     if config.num_speculative_tokens > geometry.num_spec:
@@ -70,9 +79,11 @@ def _configure(config: Any) -> None:
 
     draft = config.draft_model_config = copy.copy(model)
     draft.hf_config = copy.deepcopy(model.hf_config)
-    draft.hf_config.eagle_aux_hidden_state_layer_ids = target.layer_ids(geometry.taps)
+    draft.hf_config.eagle_aux_hidden_state_layer_ids = TapLayout(geometry, model).layer_ids
     config.speculator_options = RankOptions(config.speculator_options)
-    config.speculator_options.spec_json = spec.to_json()
+    config.speculator_options.known = known
+    parallel = config.target_parallel_config
+    parallel.worker_cls = worker.class_name_over(parallel.worker_cls)
 
 
 def _refuse_unsupported_features(config: Any) -> None:

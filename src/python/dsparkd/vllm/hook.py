@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import time
+import sys
+import traceback
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,16 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from dsparkd import ConfigError, Spec
-from dsparkd._rows import Staging
-from dsparkd.spec import SUPPORT_SIZE, with_fields
-from dsparkd.vllm import transfer
-from dsparkd.vllm.drafting import Drafting, log
-from dsparkd.vllm.figures import Figures
-from dsparkd.vllm.guard import Guard
-from dsparkd.vllm.options import Options
-from dsparkd.vllm.row_cache import RowCache
-from dsparkd.vllm.step import Proposal
-from dsparkd.vllm.target import tap_order
+from dsparkd import ConfigError
+from dsparkd.engine_core import EngineCore, Proposals
+from dsparkd.plugin import log, start, transfer
+from dsparkd.plugin.drafting import Drafting
+from dsparkd.plugin.guard import Guard
+from dsparkd.plugin.options import Options
+from dsparkd.vllm.taps import TapLayout
 
 
 class DsparkdSpeculator(BaseSpeculator):
@@ -37,53 +33,59 @@ class DsparkdSpeculator(BaseSpeculator):
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         config = vllm_config.speculative_config
+        self._taps = TapLayout(config.speculator_options.known.spec.geometry, vllm_config.model_config)
         model_class, architecture = get_model_architecture(vllm_config.model_config)
-        if not supports_eagle3(model_class):
+        if self._taps.layer_ids and not supports_eagle3(model_class):
             raise ValueError(
                 f"dsparkd: vLLM cannot give the hidden states of {architecture}; use a model with EAGLE-3 support"
             )
-        spec = config.speculator_options.spec
         self._config, self._device, self._requests = vllm_config, device, req_states
-        self._options = Options.parse(config.speculator_options)
         self._group = get_tp_group()
         self._num_drafts = config.num_speculative_tokens
-        self._tap_order = tap_order(spec.geometry.taps)
-        self._hidden = spec.geometry.hidden
-        self._staging = Staging()
         self._guard = Guard()
-        self._support_size = SUPPORT_SIZE if config.draft_sample_method == "probabilistic" else 0
+        self._is_sampled = config.draft_sample_method == "probabilistic"
         self._logits: transfer.DraftLogits | None = None
-        if self._support_size:
+        if self._is_sampled:
             shape = (req_states.max_num_reqs, self._num_drafts, req_states.vocab_size)
             self.draft_logits = DraftLogitsCache(*shape, dtype=torch.float32, fill=-torch.inf, device=device)
             self._logits = transfer.DraftLogits(self.draft_logits.values)
+        self.drafting: Drafting | None = None
+        # The KV cache group that the row cache follows, and one of its layers.
+        self._kv_group: int | None = None
+        self._kv_layer = ""
 
-        self.drafting = self._connect(spec) if self._group.rank_in_group == 0 else None
-        # A layer whose KV slots name the cached rows, and its KV cache group. The first real step shows them.
-        self._kv_layer: tuple[str, int] | None = None
-        self._new_requests: dict[int, Any] = {}
-        self._handled_failures = 0
-        self._log_at = time.monotonic() + vllm.envs.VLLM_LOG_STATS_INTERVAL
-
-    def _connect(self, spec: Spec) -> Drafting:
-        requests = self._requests
-        limits = {
-            "max_slots": min(spec.geometry.max_slots, requests.max_num_reqs),
-            "max_model_len": min(spec.max_model_len, requests.max_model_len),
-        }
+    def start(self, runner: Any) -> None:
+        """Once the KV cache is laid out."""
+        if self._group.rank_in_group != 0 or self.drafting is not None:
+            return
+        given, requests = self._config.speculative_config.speculator_options, self._requests
+        options, groups = Options.parse(given), runner.kv_cache_config.kv_cache_groups
+        if (
+            self._config.cache_config.enable_prefix_caching
+            or given.known.spec.geometry.max_slots < requests.max_num_reqs
+        ):
+            self._kv_group = _group_to_follow(self._config, groups)
+        if self._kv_group is not None:
+            self._kv_layer = groups[self._kv_group].layer_names[0]
         try:
-            client = self._options.connect(with_fields(spec, limits), sampled=self._logits is not None)
+            client = start.connect(
+                options,
+                given.known,
+                max_requests=requests.max_num_reqs,
+                max_model_len=requests.max_model_len,
+                sampled=self._is_sampled,
+            )
+            core = EngineCore(
+                client,
+                max_requests=requests.max_num_reqs,
+                max_drafts=self._num_drafts,
+                vocab_size=requests.vocab_size,
+                kv_block_size=0 if self._kv_group is None else groups[self._kv_group].block_size,
+                **options.core_options(),
+            )
         except ConfigError as error:
             raise ValueError(f"dsparkd: {error}") from None
-        geometry, kind = client.spec.geometry, "projected" if client.projection() else "whole"
-        log.info(
-            "dsparkd: %d slots with a window of %d at %s, with %s rows",
-            geometry.max_slots,
-            geometry.window,
-            client.status().detail,
-            kind,
-        )
-        return Drafting(client, requests.max_num_reqs, self._num_drafts, requests.vocab_size)
+        self.drafting = Drafting(core, self._guard, vllm.envs.VLLM_LOG_STATS_INTERVAL)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """`propose` runs outside the target's graphs, and has none of its own."""
@@ -91,16 +93,22 @@ class DsparkdSpeculator(BaseSpeculator):
     def capture(self) -> None:
         pass
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
-        self._guard.note_request()
-        if self.drafting is not None and self._guard.is_serving:
-            self._new_requests[req_index] = new_req_data
-
-    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+    def begin_step(self, scheduled: Any) -> None:
+        if self.drafting is None or not self._guard.is_serving:
+            return
         with self._guard:
-            for req_id in finished_req_ids & self._requests.req_id_to_index.keys():
-                if self.drafting is not None:
-                    self.drafting.remove_request(self._requests.req_id_to_index[req_id])
+            indices = self._requests.req_id_to_index
+            for req_id in scheduled.finished_req_ids.union(scheduled.preempted_req_ids or ()) & indices.keys():
+                self.drafting.core.remove_request(indices[req_id])
+            for source, destination in scheduled.kv_cache_block_copies or ():
+                self.drafting.core.copy_kv_block(source, destination)
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        self._guard.is_serving = self._guard.is_serving or not _is_warming_up()
+        if self.drafting is not None and self._guard.is_serving:
+            with self._guard:
+                blocks = () if self._kv_group is None else new_req_data.block_ids[self._kv_group]
+                self.drafting.core.add_request(req_index, len(new_req_data.prefill_token_ids), blocks)
 
     def propose(
         self,
@@ -117,123 +125,72 @@ class DsparkdSpeculator(BaseSpeculator):
         seeds: torch.Tensor,
         dp_sync_state: Any = None,
         dummy_run: bool = False,
-        num_speculative_tokens: int | None = None,
         **_: Any,
     ) -> torch.Tensor:
-        batch, shape = input_batch, (input_batch.num_reqs, self._num_drafts)
+        batch = input_batch
         if dummy_run:
             with self._guard:
-                self._taps(aux_hidden_states, batch.num_tokens)
-            return torch.zeros(shape, dtype=torch.int64, device=self._device)
+                self._taps.select(aux_hidden_states, last_hidden_states, batch.num_tokens)
+            return torch.zeros((batch.num_reqs, self._num_drafts), dtype=torch.int64, device=self._device)
 
-        packed = None
-        if self.drafting is None:
-            width = transfer.packed_width(self._support_size)
-            packed = torch.empty((*shape, width), dtype=torch.int32, device=self._device)
-        else:
-            with self._guard:
-                if self._guard.is_serving:
-                    self._update_requests(self.drafting, slot_mappings)
-                tokens, requests, indices = slice(batch.num_tokens), slice(batch.num_reqs), batch.idx_mapping
-                kv_slots = slot_mappings[self._kv_layer[0]] if self._kv_layer and self._kv_layer[0] else batch.positions
-                numbers = [batch.positions[tokens], kv_slots[tokens], batch.query_start_loc[: batch.num_reqs + 1]]
-                numbers += [num_rejected[requests], num_sampled[requests], last_sampled.view(-1)[indices]]
-                numbers += [seeds[indices], temperature[indices] > 0]
-                taps = self._taps(aux_hidden_states, batch.num_tokens)
-                step = transfer.to_host(self._staging, taps, numbers, self.drafting.follow_projection())
-                if self._guard.is_serving:
-                    wanted = self._num_drafts if num_speculative_tokens is None else num_speculative_tokens
-                    proposal = self.drafting.propose(batch.idx_mapping_np.astype(np.int64), step, wanted)
-                else:
-                    proposal = self.drafting.fillers(step)
-                packed = transfer.pack(proposal, self._device)
-                if time.monotonic() >= self._log_at:
-                    self._log_figures(self.drafting)
-        if packed is None:
-            # The other ranks wait for drafts all the same, and any token will do.
-            packed = transfer.pack(Proposal.certain(np.zeros(shape, np.int32), self._support_size), self._device)
-
-        if self._group.world_size > 1:
-            self._group.broadcast(packed, src=0)
-        self._write_logits(batch, packed, temperature)
-        return packed[..., 0].long()
-
-    def _taps(self, states: list[torch.Tensor] | None, num_tokens: int) -> list[torch.Tensor]:
-        """In the order of a row. A model that skipped a layer would have the others taken for the wrong ones."""
-        states = [each[:num_tokens] for each in states or []]
-        shapes, wanted = [tuple(each.shape) for each in states], len(set(self._tap_order))
-        if shapes != [(num_tokens, self._hidden)] * wanted:
-            raise ValueError(
-                f"dsparkd: the drafter reads {wanted} layers of size {self._hidden}, but vLLM gives hidden states of "
-                f"the shapes {shapes}; serve a drafter whose taps this model can give"
+        def gather() -> transfer.DeviceStep:
+            tokens, requests, indices = slice(batch.num_tokens), slice(batch.num_reqs), batch.idx_mapping
+            starts = batch.query_start_loc[: batch.num_reqs + 1]
+            return transfer.DeviceStep(
+                starts=starts,
+                first_positions=batch.positions[starts[:-1]],
+                rejected=num_rejected[requests],
+                anchors=last_sampled.view(-1)[indices].where(num_sampled[requests] > 0, -1),
+                samples=(temperature[indices] > 0) & self._is_sampled,
+                seeds=seeds[indices],
+                kv_places=slot_mappings[self._kv_layer][tokens] if self._kv_layer else starts[:0],
+                tokens=batch.input_ids[tokens],
+                taps=self._taps.select(aux_hidden_states, last_hidden_states, batch.num_tokens),
             )
-        return [states[index] for index in self._tap_order]
 
-    def _write_logits(self, batch: Any, packed: torch.Tensor, temperature: torch.Tensor) -> None:
+        proposals = None
+        if self.drafting is not None:
+            requests = batch.idx_mapping_np.astype(np.int64)
+            self.drafting.submit(requests, gather)
+            proposals = self.drafting.collect(requests)
+        proposals = self._group.broadcast_object(proposals)
+        proposals = proposals or Proposals.none(batch.num_reqs, self._num_drafts, self._is_sampled)
+        drafts = transfer.to_device(proposals, self._device)
+        self._write_logits(batch.idx_mapping.long(), drafts, temperature)
+        return drafts.ids
+
+    def _write_logits(self, indices: torch.Tensor, drafts: transfer.DeviceDrafts, temperature: torch.Tensor) -> None:
         if self._logits is None:
             return
         with self._guard:
-            self._logits.write(batch.idx_mapping, packed, temperature[batch.idx_mapping])
+            self._logits.write(indices, drafts, temperature[indices])
             return
         # Stale logits would bend the text. Without any, vLLM takes each draft as certain, which is exact for all.
         self._logits = self.draft_logits = None
 
-    def _update_requests(self, drafting: Drafting, slot_mappings: dict[str, torch.Tensor]) -> None:
-        if self._handled_failures < self._guard.failures:
-            # A step's rows may be missing from the windows, and its writes to KV blocks from the row cache.
-            self._handled_failures = self._guard.failures
-            drafting.keep_only(())
-            if drafting.row_cache is not None:
-                drafting.row_cache = None  # For good, if no new one can be made.
-                drafting.row_cache = self._make_row_cache(drafting)
-        if self._kv_layer is None:
-            self._kv_layer = self._find_kv_layer(slot_mappings)
-            drafting.row_cache = self._make_row_cache(drafting) if self._kv_layer[0] else None
-        # Preemption has no hook: the request just leaves vLLM's tables.
-        drafting.keep_only(self._requests.index_to_req_id)
-        for index, new in self._new_requests.items():
-            blocks = new.block_ids[self._kv_layer[1]] if new.block_ids else []
-            drafting.add_request(index, len(new.prefill_token_ids), new.num_computed_tokens, blocks)
-        self._new_requests.clear()
-
-    def _find_kv_layer(self, slot_mappings: dict[str, torch.Tensor]) -> tuple[str, int]:
-        """One with full attention, since only those keep all of a request's blocks. The name is empty for none."""
-        groups = list(dict.fromkeys(map(id, slot_mappings.values())))
-        for name, layer in get_kv_cache_layer_configs(self._config).items():
-            if layer.manager_cls is FullAttentionManager and name in slot_mappings:
-                return name, groups.index(id(slot_mappings[name]))
-        log.warning("dsparkd: this model has no layer with full attention, so prefix hits get short windows")
-        return "", 0
-
-    def _make_row_cache(self, drafting: Drafting) -> RowCache | None:
-        config, requests = self._config, self._requests
-        if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size:
-            log.warning("dsparkd: a KV connector loads blocks without their rows, so prefix hits get short windows")
-            return None
-        if config.parallel_config.decode_context_parallel_size > 1:
-            log.warning(
-                "dsparkd: decode context parallelism spreads a block over ranks, so prefix hits get short windows"
-            )
-            return None
-        row_bytes, block_size = drafting.row_bytes, config.cache_config.block_size
-        capacity_bytes = int(self._options.row_cache_mib * 2**20)
-        needed = (
-            config.cache_config.enable_prefix_caching or drafting.client.spec.geometry.max_slots < requests.max_num_reqs
-        )
-        if not needed or capacity_bytes < row_bytes * block_size:
-            return None
-        max_positions = requests.max_model_len + self._num_drafts
-        return RowCache(capacity_bytes, row_bytes, block_size, requests.max_num_reqs, max_positions)
-
-    def _log_figures(self, drafting: Drafting) -> None:
-        self._log_at = time.monotonic() + vllm.envs.VLLM_LOG_STATS_INTERVAL
-        if drafting.figures.outcomes.total():
-            log.info("dsparkd: %s", drafting.figures.line(drafting.client.status()))
-        drafting.figures = Figures()
-
     def shutdown(self) -> None:
         if self.drafting is not None:
-            with self._guard, self.drafting.client:
-                self._log_figures(self.drafting)
+            self.drafting.close()
             self.drafting = None
         super().shutdown()
+
+
+def _is_warming_up() -> bool:
+    """vLLM's warm-up makes up requests that look real. A caller can choose their ids too, but not the call stack."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("vllm.") and "warmup" in name for name in modules)
+
+
+def _group_to_follow(config: Any, groups: list[Any]) -> int | None:
+    """One with full attention, since only those keep all of a request's blocks."""
+    full = [index for index, group in enumerate(groups) if group.manager_cls is FullAttentionManager]
+    if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size:
+        obstacle = "a KV connector loads blocks without their rows"
+    elif config.parallel_config.decode_context_parallel_size > 1:
+        obstacle = "decode context parallelism spreads a block over ranks"
+    elif not full:
+        obstacle = "this model has no layer with full attention"
+    else:
+        return full[0]
+    log.warning("dsparkd: %s, so prefix hits get short windows", obstacle)
+    return None

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import sys
 import time
-import traceback
 from types import TracebackType
 
-LOG_INTERVAL_S = 60
+from dsparkd.plugin import log
 
-log = logging.getLogger("vllm.dsparkd")
+LOG_INTERVAL_S = 60
 
 
 class Guard:
@@ -21,15 +18,6 @@ class Guard:
         self.is_serving = False
         self.failures = 0
         self._log_at = -math.inf
-
-    def note_request(self) -> None:
-        """Call it as vLLM adds a request. The first that vLLM's warm-up has not made up ends the start, for good.
-
-        Those look real, and whatever could tell them apart, their ids too, a caller can choose. The call stack cannot.
-        """
-        if not self.is_serving:
-            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-            self.is_serving = not any(name.startswith("vllm.") and "warmup" in name for name in modules)
 
     def __enter__(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The `speculator_options` of vLLM's speculative config."""
+"""A plug-in's options, such as the `speculator_options` of vLLM's speculative config."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dsparkd import Client, ConfigError, Spec, fetch_spec
-from dsparkd.spec import with_fields
+from dsparkd import ConfigError
 
-TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file")
+TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file", "drafter")
 FLAG_OPTIONS = ("allow_untested_vllm", "pool", "projected_rows", "take_over")
 
 
@@ -32,6 +31,8 @@ class Options:
     take_over: bool = False
     projected_rows: bool = True
     start_timeout_s: float = 60
+    drafter: str | None = None
+    memory_mib: float | None = None
     row_cache_mib: float = 4096
     allow_untested_vllm: bool = False
 
@@ -49,43 +50,10 @@ class Options:
             _check_type(name, value)
         return cls(**given)
 
-    def fetch_spec(self) -> Spec:
-        """The worker's, with the fields that these options set. That leaves its session alone."""
-        try:
-            spec = fetch_spec(self.endpoint, self.start_timeout_s, key_file=self.key_file)
-        except ConnectionError as error:
-            raise ConfigError(
-                f"no spec came from {self.endpoint} within {self.start_timeout_s:g} s ({error}); "
-                "start `dsparkd serve` there first, or raise start_timeout_s"
-            ) from None
-        return with_fields(spec, self._fields())
+    def core_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("projected_rows", "memory_mib", "row_cache_mib")}
 
-    def connect(self, spec: Spec, sampled: bool) -> Client:
-        """Takes a session. The client is given the spec's fields and no identity, so that it follows new weights."""
-        fields = {**self._fields(), **vars(spec.geometry), "max_model_len": spec.max_model_len}
-        client = Client(
-            self.endpoint,
-            key_file=self.key_file,
-            pool=self.pool,
-            take_over=self.take_over,
-            sampled=sampled,
-            name=self.name,
-            deadline_ms=self.deadline_ms,
-            bulk_deadline_ms=self.deadline_ms if self.bulk_deadline_ms is None else self.bulk_deadline_ms,
-            connect_timeout_ms=self.connect_timeout_ms,
-            spin_ms=self.spin_ms,
-            **fields,
-        )
-        try:
-            client.wait_ready(self.start_timeout_s)
-        except ConnectionError as error:
-            client.close()
-            raise ConfigError(f"the worker gave no session: {error}") from None
-        if self.projected_rows:
-            client.prefer_projected_rows(self.start_timeout_s)
-        return client
-
-    def _fields(self) -> dict[str, Any]:
+    def spec_fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"window": self.window, "max_slots": self.max_slots, "max_rows": self.max_rows}
         try:
             fields["identity"] = self.identity and bytes.fromhex(self.identity)

@@ -1,0 +1,145 @@
+// What every engine needs between its steps and a `Client`. docs/engines.md walks through it.
+#pragma once
+
+#include <array>
+
+#include "dspark/client.hpp"
+
+namespace dspark {
+
+struct EngineOptions {
+  /// The engine numbers its running requests below this, and may reuse a number.
+  std::uint32_t max_requests = 1;
+  /// The most drafts that the engine verifies for one request.
+  std::uint32_t max_drafts = 1;
+  /// The target's. A request's drafts end before a token that lies beyond it.
+  std::uint32_t vocab_size = 0;
+  /// The core has the client's slots from this one on.
+  std::uint32_t first_slot = 0;
+  /// Calls `Client::prefer_projected_rows` as soon as a worker has told its spec.
+  bool projected_rows = true;
+  /// Tokens in a block of the engine's KV cache. 0 for no row cache.
+  std::uint32_t kv_block_size = 0;
+  /// For the windows and the row cache together. By default, a quarter of what the process may still use.
+  std::optional<std::size_t> memory_bytes = {};
+  /// The most of that which goes to the row cache.
+  std::size_t row_cache_bytes = std::size_t{4} << 30;
+  /// Commits the windows' memory a little ahead of its use and never gives it back, so that no step takes page faults.
+  bool keep_memory = true;
+  /// If given, the client's deadline follows the worker's recent times, up to this.
+  std::optional<std::chrono::microseconds> max_deadline = {};
+};
+
+struct NewRequest {
+  /// The tokens that come before its first draft: its prompt, and after a preemption its answer so far.
+  std::int64_t prefill_tokens = 0;
+  /// The KV blocks that it has so far, in order. The rows of a cached prefix are found by them.
+  std::span<const std::int64_t> kv_blocks = {};
+};
+
+/// What the core needs of one step.
+struct StepPlan {
+  /// Counts the plans. A step that is never submitted empties the row cache, whose KV blocks it may have rewritten.
+  std::uint64_t number = 0;
+  /// Names the row format and the projection that the step's rows must have. Rows of an earlier one are dropped.
+  std::uint32_t format_number = 0;
+  /// Otherwise the engine need not copy or submit the step.
+  bool needs_rows = false;
+};
+
+/// One pass of the target. The first arrays have a value for each request, and the last three for each token that ran.
+struct TargetStep {
+  std::span<const std::int64_t> requests;
+  /// Where each request's tokens start, and then where the last one's end.
+  std::span<const std::int64_t> starts;
+  std::span<const std::int64_t> first_positions;
+  /// How many of its last tokens did not stand.
+  std::span<const std::int64_t> rejected;
+  /// The token that the target chose after those that stood; -1 in the middle of a prefill.
+  std::span<const std::int64_t> anchors;
+  /// Not 0 to have its drafts drawn, with its seed. Only for a sampled client.
+  std::span<const std::int64_t> samples;
+  std::span<const std::int64_t> seeds;
+
+  /// Where the token's keys and values lie: its block × `kv_block_size` + its offset. Empty without a row cache.
+  std::span<const std::int64_t> kv_places;
+  std::span<const std::int32_t> tokens;
+  /// The states of each row, as `Client::append_batch` takes them.
+  std::span<const std::byte> rows;
+};
+
+/// The drafts that a request should verify next, perhaps none. Valid until the next call of the core.
+struct Proposal {
+  std::span<const std::int32_t> ids;
+  /// If they were drawn, `kSupportSize` values for each. The likeliest token that the target has is repeated, with its
+  /// q, in the place of those that it lacks; the q of the distinct tokens then need normalising.
+  std::span<const std::int32_t> support;
+  std::span<const float> q;
+};
+
+/// A round is one request's part of one step.
+struct EngineFigures {
+  /// Rounds that the client was asked, by `Outcome`.
+  std::array<std::uint64_t, static_cast<std::size_t>(Outcome::disabled) + 1> outcomes{};
+  /// Rounds that it was not: for want of a slot, or with a position or token beyond the drafter's.
+  std::uint64_t no_slot = 0;
+  std::uint64_t out_of_range = 0;
+  /// Drafted rounds whose window had fewer rows than the request has positions for.
+  std::uint64_t short_windows = 0;
+  /// Rounds that verified drafts, those drafts, and how many of them stood.
+  std::uint64_t verified_rounds = 0;
+  std::uint64_t verified_drafts = 0;
+  std::uint64_t accepted_drafts = 0;
+  /// How often and how long the engine's thread waited for the worker.
+  std::uint64_t waits = 0;
+  std::chrono::nanoseconds total_wait{};
+  std::chrono::nanoseconds longest_wait{};
+};
+
+/// How the memory is divided. All are 0 until a worker has told its spec.
+struct MemoryShares {
+  std::uint32_t slots = 0;
+  std::size_t window_bytes = 0;
+  std::size_t row_cache_bytes = 0;
+};
+
+/// Gives an engine's requests slots and whole windows, and turns its steps into drafts. For one thread at a time.
+/// Wrong calls throw UsageError; trouble with the worker only costs drafts.
+class DSPARK_EXPORT EngineCore {
+ public:
+  /// The client need not have a worker or a spec yet. It must outlive every call, and a request keeps its slot there
+  /// until it is removed.
+  EngineCore(Client& client, const EngineOptions& options);
+  EngineCore(const EngineCore&) = delete;
+  EngineCore& operator=(const EngineCore&) = delete;
+  ~EngineCore();
+
+  /// For a new request, or one that comes back after preemption. It replaces whichever had that number.
+  void add_request(std::uint32_t request, const NewRequest& added);
+  void remove_request(std::uint32_t request);
+  /// The engine has copied one KV block to another, as it does for a prefix hit that ends inside a block.
+  void copy_kv_block(std::int64_t from, std::int64_t to);
+
+  /// Call it for every step, before its rows are made. The step uses up the drafts of its `requests`.
+  StepPlan plan(std::span<const std::int64_t> requests);
+  /// What the rows of the last plan must go through; null for whole rows.
+  [[nodiscard]] std::shared_ptr<const Projection> projection() const;
+  /// Stores the step's rows, begins a round and returns. It first collects the round before, if nobody has.
+  void submit(const StepPlan& plan, const TargetStep& step);
+  /// Waits for the round in flight, up to its deadline, if any of these requests is in it.
+  void collect(std::span<const std::int64_t> requests);
+  /// Waits for any round in flight, which leaves the client free for other calls.
+  void finish_round();
+  [[nodiscard]] Proposal proposal(std::uint32_t request) const;
+
+  /// Since the last `reset_figures`.
+  [[nodiscard]] const EngineFigures& figures() const;
+  void reset_figures();
+  [[nodiscard]] MemoryShares memory() const;
+
+ private:
+  class Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace dspark

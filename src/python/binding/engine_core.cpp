@@ -1,0 +1,145 @@
+// The engine core. A step crosses into C++ and back as a few arrays, with no Python object per request.
+#include "dspark/engine_core.hpp"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+
+#include "python/binding/python_client.hpp"
+
+namespace dspark::python {
+namespace {
+
+using Numbers = Array<const std::int64_t>;
+
+class PythonCore {
+ public:
+  PythonCore(PythonClient& client, const EngineOptions& options)
+      : client_(&client), core_(*PythonClient::Turn(client), options) {}
+
+  /// Runs `call` with the sole use of the client and without the GIL. The client's own counts get the new outcomes.
+  template <typename Call>
+  void use(Call call) {
+    const PythonClient::Turn turn(*client_);
+    turn.require_open();
+    const auto before = core_.figures().outcomes;
+    without_gil([&] { call(core_); });
+    for (std::size_t i = 0; i < before.size(); ++i) client_->count(i, core_.figures().outcomes[i] - before[i]);
+  }
+
+  /// For what does not touch the client, which may be closed.
+  template <typename Call>
+  auto read(Call call) {
+    const PythonClient::Turn turn(*client_);
+    return call(core_);
+  }
+
+  /// The one that Python was last told of.
+  std::shared_ptr<const Projection> last_projection;
+
+ private:
+  PythonClient* client_;
+  EngineCore core_;
+};
+
+EngineOptions engine_options(const nb::kwargs& given) {
+  const auto count = [&](const char* name) { return whole<std::uint32_t, ConfigError>(given[name], name); };
+  const auto bytes = [&](const char* name) { return whole<std::size_t, ConfigError>(given[name], name); };
+  EngineOptions options{.max_requests = count("max_requests"),
+                        .max_drafts = count("max_drafts"),
+                        .vocab_size = count("vocab_size"),
+                        .first_slot = whole<std::uint32_t>(given["first_slot"], "slot"),
+                        .projected_rows = static_cast<bool>(nb::bool_(given["projected_rows"])),
+                        .kv_block_size = count("kv_block_size"),
+                        .row_cache_bytes = bytes("row_cache_bytes"),
+                        .keep_memory = static_cast<bool>(nb::bool_(given["keep_memory"]))};
+  if (!given["memory_bytes"].is_none()) options.memory_bytes = bytes("memory_bytes");
+  if (!given["max_deadline_ms"].is_none()) {
+    options.max_deadline = from_ms<std::chrono::microseconds>(given["max_deadline_ms"], "max_deadline_ms");
+  }
+  return options;
+}
+
+StepPlan plan_step(PythonCore& self, const Numbers& requests) {
+  StepPlan plan;
+  self.use([&](EngineCore& core) { plan = core.plan(span_of(requests)); });
+  return plan;
+}
+
+void submit_step(PythonCore& self, const StepPlan& plan, const Numbers& requests, const Numbers& starts,
+                 const Numbers& first_positions, const Numbers& rejected, const Numbers& anchors,
+                 const Numbers& samples, const Numbers& seeds, const Numbers& kv_places,
+                 const Array<const std::int32_t>& tokens, const Array<const std::uint8_t>& rows) {
+  const TargetStep step{
+      span_of(requests), span_of(starts), span_of(first_positions), span_of(rejected), span_of(anchors),
+      span_of(samples),  span_of(seeds),  span_of(kv_places),       span_of(tokens),   std::as_bytes(span_of(rows))};
+  self.use([&](EngineCore& core) { core.submit(plan, step); });
+}
+
+/// Fills in the arrays of a `Proposals`, which Python has made. A draft that was not drawn gets a certain distribution.
+void collect_drafts(PythonCore& self, const Numbers& requests, const Array<std::int32_t>& counts,
+                    const Array<std::int32_t>& ids, const Array<std::int32_t>& support, const Array<float>& q) {
+  const std::size_t width = ids.shape(1);
+  self.use([&](EngineCore& core) {
+    core.collect(span_of(requests));
+    for (std::size_t i = 0; i < requests.size(); ++i) {
+      const Proposal proposal = core.proposal(static_cast<std::uint32_t>(span_of(requests)[i]));
+      span_of(counts)[i] = static_cast<std::int32_t>(proposal.ids.size());
+      std::ranges::copy(proposal.ids, &span_of(ids)[i * width]);
+      if (support.size() == 0) continue;
+      for (std::size_t draft = 0; draft < proposal.ids.size(); ++draft) {
+        std::fill_n(&span_of(support)[(i * width + draft) * kSupportSize], kSupportSize, proposal.ids[draft]);
+      }
+      std::ranges::copy(proposal.support, &span_of(support)[i * width * kSupportSize]);
+      std::ranges::copy(proposal.q, &span_of(q)[i * width * kSupportSize]);
+    }
+  });
+}
+
+nb::tuple take_figures(EngineCore& core) {
+  const EngineFigures figures = core.figures();
+  core.reset_figures();
+  const auto ms = [](std::chrono::duration<double, std::milli> time) { return time.count(); };
+  return nb::make_tuple(figures.outcomes, figures.no_slot, figures.out_of_range, figures.short_windows,
+                        figures.verified_rounds, figures.verified_drafts, figures.accepted_drafts, figures.waits,
+                        ms(figures.total_wait), ms(figures.longest_wait));
+}
+
+nb::tuple memory_shares(const EngineCore& core) {
+  const MemoryShares shares = core.memory();
+  return nb::make_tuple(shares.slots, shares.window_bytes, shares.row_cache_bytes);
+}
+
+}  // namespace
+
+void bind_engine_core(nb::module_& module) {
+  nb::class_<StepPlan>(module, "StepPlan").def_ro("needs_rows", &StepPlan::needs_rows);
+  nb::class_<PythonCore>(module, "EngineCore")
+      .def(
+          "__init__",
+          [](PythonCore* self, PythonClient& client, const nb::kwargs& given) {
+            new (self) PythonCore(client, engine_options(given));
+          },
+          nb::keep_alive<1, 2>())
+      .def("add_request",
+           [](PythonCore& self, std::uint32_t request, std::int64_t prefill_tokens, const Numbers& kv_blocks) {
+             self.use([&](EngineCore& core) { core.add_request(request, {prefill_tokens, span_of(kv_blocks)}); });
+           })
+      .def("remove_request",
+           [](PythonCore& self, std::uint32_t request) {
+             self.use([&](EngineCore& core) { core.remove_request(request); });
+           })
+      .def("copy_kv_block", [](PythonCore& self, std::int64_t from,
+                               std::int64_t to) { self.use([&](EngineCore& core) { core.copy_kv_block(from, to); }); })
+      .def("plan", plan_step)
+      .def("new_projection",
+           [](PythonCore& self) {
+             return projection_if_new(self.read(std::mem_fn(&EngineCore::projection)), self.last_projection);
+           })
+      .def("submit", submit_step)
+      .def("collect", collect_drafts)
+      .def("finish_round", [](PythonCore& self) { self.use(std::mem_fn(&EngineCore::finish_round)); })
+      .def("take_figures", [](PythonCore& self) { return self.read(take_figures); })
+      .def("memory", [](PythonCore& self) { return self.read(memory_shares); });
+}
+
+}  // namespace dspark::python
