@@ -33,11 +33,12 @@ from tqdm import tqdm
 BENCH = Path(__file__).resolve().parents[1]
 CADENCE_MS = 42
 TURNS = 10
-PARTS = ["core", "latency", "projected", "uring", "client", "hosting", "sizes", "native", "rdma"]
+PARTS = ["core", "latency", "projected", "uring", "client", "hosting", "sizes", "serving", "native", "rdma"]
 
 SCRIPTS = {
     "hosting": ("Python drafters", "run.py"),
     "sizes": ("Real sizes", "run.py"),
+    "serving": ("Serving traffic", "run.py"),
     "native": ("The native drafter", "side_by_side.py"),
     "rdma": ("RDMA", "run.py"),
 }

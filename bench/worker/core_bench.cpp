@@ -1,76 +1,77 @@
-// The work that involves no network: the state machine, and the two rings that rows pass through.
+// The work that involves no network: a whole round, and the two rings that rows pass through.
 #include <benchmark/benchmark.h>
 
 #include "client/pending_round.hpp"
 #include "drafter/row_ring.hpp"
-#include "worker/sessions/state_machine.hpp"
+#include "support/direct_worker.hpp"
 
 namespace dspark {
 namespace {
 
 constexpr std::uint32_t kRequests = 4, kRowsPerRequest = 5, kSession = 1;
 
-/// Four requests that advance by five rows a step, against `null`.
-class Steps {
+/// Whole rounds of four requests that advance by five rows, against `null`: the client's part and the worker's, with a
+/// copy in place of the network. The rows are narrow, so that moving them counts for little.
+class Rounds {
  public:
-  Steps() {
-    const std::vector<std::byte> hello = protocol::make_hello(spec_, Mode::greedy, "bench");
-    copy_bytes(hello, body());
-    machine_.begin(protocol::parse_message(sealed(protocol::Op::hello, hello.size())), reply_);
-    step_.head = {.entry_count = kRequests,
-                  .row_count = kRequests * kRowsPerRequest,
-                  .row_bytes = static_cast<std::uint32_t>(spec_.geometry.row_bytes())};
-    for (std::uint8_t slot = 0; slot < kRequests; ++slot) {
-      step_.entries[slot] = {.slot = slot, .flags = protocol::kNeedDraft, .verified = 5, .row_count = kRowsPerRequest};
+  Rounds() {
+    const std::vector<std::byte> hello =
+        protocol::make_hello(spec_, Mode::greedy, "bench", protocol::kReleases | protocol::kDeadlines);
+    std::vector<std::byte> message(sizeof(protocol::Header));
+    store(message, 0,
+          protocol::Header{.op = protocol::Op::hello,
+                           .seq = ++seq_,
+                           .session = kSession,
+                           .body_bytes = static_cast<std::uint32_t>(hello.size())});
+    message.insert(message.end(), hello.begin(), hello.end());
+    worker_.answer(message);
+    for (std::uint32_t slot = 0; slot < kRequests; ++slot) {
+      slots_.admit(slot);
+      asks_.push_back({.slot = slot, .anchor_token = 1});
     }
-    body_bytes_ = protocol::write_step_prefix(step_, body()) + std::size_t{step_.head.row_count} * step_.head.row_bytes;
   }
 
-  /// Not inlined, so that a test can count its instructions by name.
-  [[gnu::noinline]] void run_one_step() {
-    for (std::size_t i = 0; i < kRequests; ++i) {
-      const std::size_t entry = protocol::step_table_bytes(i, false);
-      store(body(), entry + offsetof(protocol::StepEntry, first_pos), position_);
-      store(body(), entry + offsetof(protocol::StepEntry, anchor_pos), position_ + kRowsPerRequest);
-    }
+  /// Whether it gave drafts.
+  bool run_one_round() {
+    for (const Ask& ask : asks_) slots_.append(ask.slot, position_, kRowsPerRequest);
     position_ += kRowsPerRequest;
-    machine_.begin(protocol::parse_message(sealed(protocol::Op::step, body_bytes_)), reply_);
-    drafter_->step(machine_.batch());
-    machine_.finish(false, {}, reply_);
-  }
-
-  [[nodiscard]] bool all_were_ok(std::uint64_t steps) const {
-    return counters_.drafted_requests.get() == kRequests * steps && counters_.partial_windows.get() == 0;
+    slots_.check(asks_, Mode::greedy);
+    pending_.open(asks_, kRequests, spec_.geometry.window);
+    const transport::Call call =
+        pending_.make_step(kSession, ++seq_, {spec_.geometry.max_rows, client::Pacer().budget(kDeadline), true});
+    pending_.set_deadlines(Time{}, kDeadline, kDeadline);
+    message_.assign(call.prefix.begin(), call.prefix.end());
+    for (const Bytes piece : call.pieces) message_.insert(message_.end(), piece.begin(), piece.end());
+    return pending_.settle(worker_.answer(message_).subspan(sizeof(protocol::Header))).any_drafted;
   }
 
  private:
-  MutableBytes body() { return MutableBytes(request_).subspan(sizeof(protocol::Header)); }
-  Bytes sealed(protocol::Op op, std::size_t body_bytes) {
-    store(request_, 0,
-          protocol::Header{
-              .op = op, .seq = ++seq_, .session = kSession, .body_bytes = static_cast<std::uint32_t>(body_bytes)});
-    return Bytes(request_).first(sizeof(protocol::Header) + body_bytes);
-  }
+  static constexpr std::chrono::milliseconds kDeadline{50};
 
-  Spec spec_{.max_model_len = ~0U};
+  Spec spec_{.geometry = {.hidden = 8, .taps = {0}}, .max_model_len = ~0U};
   std::unique_ptr<Drafter> drafter_ = make_null_drafter(spec_);
-  worker::Counters counters_;
-  worker::StateMachine machine_{{drafter_->spec()}, "bench", counters_};
-  std::vector<std::byte> request_ = std::vector<std::byte>(1 << 20);
-  std::vector<std::byte> reply_ = std::vector<std::byte>(1 << 16);
-  protocol::StepRequest step_;
-  std::size_t body_bytes_ = 0;
+  test::DirectWorker worker_{*drafter_};
+  client::Slots slots_{spec_, 1};
+  client::PendingRound pending_{{.spec = spec_}, slots_};
+  std::vector<Ask> asks_;
+  std::vector<std::byte> message_;
   std::uint64_t seq_ = 0;
   std::int64_t position_ = 0;
 };
 
-void state_machine_4x5(benchmark::State& state) {
-  Steps steps;
-  for ([[maybe_unused]] auto iteration : state) steps.run_one_step();
-  if (!steps.all_were_ok(static_cast<std::uint64_t>(state.iterations()))) state.SkipWithError("an entry was not OK");
+/// Not inlined, so that a test can count its instructions by name.
+[[gnu::noinline]] bool run_counted_round(Rounds& rounds) { return rounds.run_one_round(); }
+
+void whole_round_4x5(benchmark::State& state) {
+  constexpr int kRoundsThatGrowTheBuffers = 64;
+  Rounds rounds;
+  for (int i = 0; i < kRoundsThatGrowTheBuffers; ++i) rounds.run_one_round();
+  for ([[maybe_unused]] auto iteration : state) {
+    if (!run_counted_round(rounds)) state.SkipWithError("a round gave no drafts");
+  }
 }
-BENCHMARK(state_machine_4x5);
-BENCHMARK(state_machine_4x5)->Name("counted_state_machine_4x5")->Iterations(1000);
+BENCHMARK(whole_round_4x5);
+BENCHMARK(whole_round_4x5)->Name("counted_whole_round_4x5")->Iterations(1000);
 
 Spec spec_of(const benchmark::State& state) {
   const auto window = static_cast<std::uint32_t>(state.range(1));
@@ -128,7 +129,7 @@ void client_round(benchmark::State& state, bool writes) {
                              .generation = slots[slot].generation};
     }
     slots.check(asks, Mode::greedy);
-    pending.open(asks);
+    pending.open(asks, slot_count, spec.geometry.window);
     const transport::Call call =
         pending.make_step(kSession, static_cast<std::uint64_t>(position) + 1,
                           {spec.geometry.max_rows, client::Pacer().budget(std::chrono::seconds{1})});

@@ -60,6 +60,8 @@ struct Ask {
   bool sample = false;
   /// A draw depends on this and on its position alone. Without one, the request gets a random seed.
   std::optional<std::int64_t> seed = {};
+  /// The round waits for its drafts even if it brings a prompt, which the worker would otherwise store afterwards.
+  bool awaited = false;
 };
 
 /// All but the first two mean "no drafts this round". The engine carries on, and the client catches the worker up.
@@ -69,7 +71,7 @@ enum class Outcome {
   disconnected,
   timeout,
   breaker_open,
-  /// The worker does not have all of the slot's rows yet. Ask again, and the client sends more of them.
+  /// The worker has not stored all of the slot's rows yet, or had no time for it. Ask again in the next round.
   deferred,
   worker_error,
   bad_reply,
@@ -98,7 +100,7 @@ struct Drafts {
 struct Round {
   /// In the order of the asks.
   std::span<const Drafts> drafts;
-  /// From the worker's receiving the request to its sending the reply.
+  /// From the request's arrival at the worker to its sending the reply.
   std::uint32_t worker_us = 0;
 };
 

@@ -21,7 +21,8 @@ enum class FrameStatus : std::int32_t {
   unsupported_op,
 };
 
-enum class EntryStatus : std::uint16_t { ok, partial_window, stale_generation, bad_entry, internal };
+/// `deferred` is an extension.
+enum class EntryStatus : std::uint16_t { ok, partial_window, stale_generation, bad_entry, internal, deferred };
 
 /// The enumerator's name, or "unknown".
 DSPARK_EXPORT std::string_view to_string(FrameStatus status);

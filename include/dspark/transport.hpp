@@ -22,6 +22,8 @@ DSPARK_EXPORT std::string_view to_string(Scheme scheme);
 struct MessageLimits {
   std::uint32_t request_bytes = 0;
   std::uint32_t reply_bytes = 0;
+
+  bool operator==(const MessageLimits&) const = default;
 };
 
 struct Request {

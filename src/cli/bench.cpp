@@ -8,6 +8,13 @@ namespace {
 class Bench final : public ToolCommand {
  public:
   int run() override {
+    if (is_serving_) {
+      const tools::ServingReport report = tools::bench_serving(remote(), serving_);
+      print(wants_json() ? to_json(report) + '\n' : to_text(report));
+      return kExitOk;
+    }
+    if (!serving_flag_.empty())
+      throw ConfigError(fmt::format("{} is for --serving; add that, or leave it out", serving_flag_));
     const tools::BenchReport report = tools::bench(remote(), options_);
     print(wants_json() ? to_json(report) + '\n' : to_text(report, !no_histogram_));
     return kExitOk;
@@ -25,10 +32,49 @@ class Bench final : public ToolCommand {
     flags.duration<std::chrono::milliseconds>("--cadence-ms", options_.cadence,
                                               "From one round's start to the next; 0 is back to back");
     flags.toggle("--no-histogram", no_histogram_, "Print the table alone");
+    declare_serving(flags);
+  }
+
+  void declare_serving(Flags& flags) {
+    using std::chrono::duration_cast;
+    using Milliseconds = std::chrono::duration<double, std::milli>;
+    constexpr std::uint32_t kMostTokens = 1 << 24;
+    constexpr double kDayMs = 86'400'000;
+    const auto add = [&](const std::string& name, const char* value_name, const char* help, auto set) {
+      flags.add(
+          {name, value_name, fmt::format("With --serving: {}", help), [this, name, set](const std::string& value) {
+             set(value);
+             serving_flag_ = name;
+           }});
+    };
+    flags.toggle("--serving", is_serving_, "In place of shapes, run engines whose prompts keep arriving");
+    add("--engines", "N", "how many [1]", [this](auto& value) { serving_.engines = number_between(value, 1U, 64U); });
+    add("--requests", "N", "at once in each engine [its share of the slots]",
+        [this](auto& value) { serving_.requests = number_between(value, 1U, kMaxExtendedSlots); });
+    add("--prompt-tokens", "N[-N]", "a prompt's length, or its range [256-8192]", [this](auto& value) {
+      const auto [from, to] = split_once(value, '-');
+      const std::uint32_t shortest = serving_.traffic.shortest_prompt = number_between(from, 1U, kMostTokens);
+      serving_.traffic.longest_prompt = to.empty() ? shortest : number_between(to, shortest, kMostTokens);
+    });
+    add("--answer-tokens", "N", "an answer's mean length [256]",
+        [this](auto& value) { serving_.traffic.answer_tokens = number_between(value, 2U, kMostTokens); });
+    add("--step-ms", "MS", "the engine's time between two rounds [25]", [this](auto& value) {
+      serving_.step = duration_cast<Duration>(Milliseconds(number_between(value, 0.0, kDayMs)));
+    });
+    add("--deadline-ms", "MS", "of every round [50]", [this](auto& value) {
+      serving_.deadline = duration_cast<std::chrono::microseconds>(Milliseconds(number_between(value, 1.0, kDayMs)));
+    });
+    add("--seconds", "S", "how long to measure [10]", [this](auto& value) {
+      serving_.length = duration_cast<Duration>(Milliseconds(1000 * number_between(value, 0.1, 3600.0)));
+    });
   }
 
   tools::BenchOptions options_;
   bool no_histogram_ = false;
+  bool is_serving_ = false;
+  tools::ServingOptions serving_;
+  /// The last of its flags that was given.
+  std::string serving_flag_;
 };
 
 }  // namespace

@@ -41,9 +41,8 @@ class Doctor final : public Command {
   }
 
   int run() override {
-    const std::uint32_t connections = transport::connection_limit(server::completed(worker_).network);
     const std::vector<ops::Finding> findings =
-        ops::examine_machine(rdma_address(), transport::locked_bytes(worker::message_limits(geometry()), connections));
+        ops::examine_machine(rdma_address(), server::buffers_bytes(worker_, geometry()));
     nlohmann::ordered_json all = nlohmann::json::array();
     for (const auto& [subject, verdict, detail, fix] : findings) {
       all.push_back({{"subject", subject}, {"verdict", name_of(verdict)}, {"detail", detail}, {"fix", fix}});

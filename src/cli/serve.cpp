@@ -127,7 +127,8 @@ class Serve final : public Command {
     options_.on_drafter_dead = server::exit_for_failed_drafter;
     const auto [drafter, supervisor] = drafter_.load(
         {.step_timeout = options_.step_timeout, .spin = options_.network.spin, .reload_beside = reload_beside_});
-    const nlohmann::ordered_json spec = protocol::spec_to_json(drafter->spec());
+    const nlohmann::ordered_json spec =
+        protocol::spec_to_json(worker::Sizes(drafter->spec(), options_.max_engines).offered);
     Server server(options_, *drafter);
 
     const Fd signals = queue_signals();
@@ -151,8 +152,7 @@ class Serve final : public Command {
     worker::check_spec(spec, options_.max_engines);
     // Under --check, the running worker still holds the memory that its successor will get.
     if (check_only_) return;
-    const std::uint32_t connections = transport::connection_limit(options_.network, options_.max_engines);
-    require_room_for_arena(transport::locked_bytes(worker::message_limits(spec.geometry), connections));
+    require_room_for_arena(server::buffers_bytes(options_, spec.geometry));
   }
 
   void declare_network(Flags& flags) {

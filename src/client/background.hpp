@@ -29,6 +29,8 @@ class Background {
   /// True if that had not started, and now will not.
   virtual bool withdraw_send() = 0;
   [[nodiscard]] virtual bool is_sending() const = 0;
+  /// False while it is sending, or if it gave up a send on this link at the deadline.
+  [[nodiscard]] virtual bool has_sent() const = 0;
 };
 
 }  // namespace dspark::client

@@ -102,8 +102,8 @@ void BackgroundThread::run(const std::stop_token& stop) {
     wake_.clear();
     if (SendState queued = SendState::queued; send_state_.compare_exchange_strong(queued, SendState::active)) {
       // A failure shows again to whoever receives.
-      send_link_->finish_sending({send_deadline_, cancel_.fd()});
-      send_state_ = SendState::idle;
+      const bool is_done = send_link_->finish_sending({send_deadline_, cancel_.fd()}) == transport::Progress::done;
+      send_state_ = is_done ? SendState::idle : SendState::cut_short;
     }
     take_orders();
     if (Clock::now() >= next_look) {
@@ -124,6 +124,7 @@ void BackgroundThread::take_orders() {
     connector_.seek_session(*orders.spec);
   }
   if (orders.lost && !closing_) {
+    send_state_ = SendState::idle;
     log_("reconnecting: {}", orders.lost_because);
     connector_.replace(std::move(*orders.lost), Clock::now());
   }
@@ -133,10 +134,11 @@ void BackgroundThread::look_at_parked_session() {
   Parking seen = Parking::recent;
   if (parking_.compare_exchange_strong(seen, Parking::idle)) return;
   if (seen != Parking::idle || !parking_.compare_exchange_strong(seen, Parking::inspected)) return;
-  if (!parked_.link->has_hung_up()) return parking_.store(Parking::idle);
+  const std::string_view trouble = parked_.find_trouble(Clock::now());
+  if (trouble.empty()) return parking_.store(Parking::idle);
   parked_.worker_may_have_changed = true;
   parked_.link->kill();
-  reconnect(std::move(parked_), kWorkerClosedLink);
+  reconnect(std::move(parked_), trouble);
   parking_ = Parking::empty;
 }
 

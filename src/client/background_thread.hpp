@@ -43,10 +43,13 @@ class BackgroundThread final : public Background {
 
   void send(transport::Link& link, Time deadline) override;
   bool withdraw_send() override;
-  [[nodiscard]] bool is_sending() const override { return send_state_ != SendState::idle; }
+  [[nodiscard]] bool is_sending() const override {
+    return send_state_ == SendState::queued || send_state_ == SendState::active;
+  }
+  [[nodiscard]] bool has_sent() const override { return send_state_ == SendState::idle; }
 
  private:
-  enum class SendState { idle, queued, active };
+  enum class SendState { idle, queued, active, cut_short };
   /// Who may touch `parked_`. It is `idle` once a whole look has passed without the driver taking it.
   enum class Parking { empty, recent, idle, inspected };
 

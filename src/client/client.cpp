@@ -117,9 +117,10 @@ Client::Parts& Client::parts() {
 ClientStatus Client::wait_ready(std::chrono::microseconds timeout) {
   const Time deadline = Clock::now() + std::clamp(timeout, {}, kLongestTime);
   const std::optional<Parts::Rounds> rounds = parts().await_spec(deadline);
-  bool connected = rounds && rounds->driver.refresh_link();
+  if (rounds) rounds->driver.await_late_reply(deadline);
+  bool connected = rounds && rounds->driver.refresh_link(Clock::now());
   while (rounds && !connected && Clock::now() < deadline && !parts().background.await(deadline).disabled) {
-    connected = rounds->driver.refresh_link();
+    connected = rounds->driver.refresh_link(Clock::now());
   }
   return parts().status(connected);
 }

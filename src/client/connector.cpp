@@ -22,6 +22,33 @@ std::uint32_t extensions_for(const ClientOptions& options) {
   return protocol::kUsualExtensions | protocol::kStays | (options.take_over ? 0 : protocol::kPolite);
 }
 
+/// The client's own spec, with the sizes that its user left open cut down to this worker's.
+Spec fitted(const ClientOptions& options, const protocol::Offer& offer) {
+  Spec spec = options.spec;
+  const Geometry theirs = offer.spec_for_one_engine().geometry;
+  Geometry& ours = spec.geometry;
+  ours.max_rows = std::min(ours.max_rows, theirs.max_rows);
+  if (!options.ask_for_spec) return spec;
+  if (!options.ask_for_spec->max_slots) ours.max_slots = std::min(ours.max_slots, theirs.max_slots);
+  if (!options.ask_for_spec->window) ours.window = std::min(ours.window, theirs.window);
+  return spec;
+}
+
+/// The largest messages that a session with this worker has use for.
+MessageLimits limits_for(const Geometry& geometry, const std::optional<protocol::Offer>& offer) {
+  const std::size_t all_windows_bytes =
+      protocol::max_step_prefix_bytes(geometry.max_slots) +
+      std::size_t{geometry.max_slots} * geometry.window * RowFormat::of(geometry).row_bytes();
+  const MessageLimits own{protocol::request_limit_bytes(geometry), protocol::reply_limit_bytes(geometry)};
+  if (!offer) return own;
+  const Geometry& theirs = offer->spec.geometry;
+  const std::size_t wanted_bytes = std::max<std::size_t>(own.request_bytes, all_windows_bytes);
+  const std::uint32_t offered_bytes = std::max(offer->request_bytes, protocol::request_limit_bytes(theirs));
+  return {static_cast<std::uint32_t>(std::min<std::size_t>(
+              {wanted_bytes, offered_bytes, protocol::kMaxStepBytes + protocol::kUsualReplyBytes})),
+          std::min(own.reply_bytes, protocol::reply_limit_bytes(theirs))};
+}
+
 std::string_view why_no_room(const ClientOptions& options) {
   if (options.pool) return "the worker is full, or draining";
   return "the worker is full, so this client waits for another engine to leave; raise the worker's max_engines to "
@@ -104,12 +131,11 @@ bool Connector::try_worker(const std::string& endpoint, Time now, int cancel_fd,
   const auto note = [&](const char* cause) { detail.append(detail.empty() ? "" : ": ").append(cause); };
   const Time began = Clock::now();
   try {
-    transport::Dialed dialed = network_->dial(endpoint, timeout);
-    detail = std::move(dialed.description);
     if (has_spec_) {
-      greet(*dialed.link, session, {Clock::now() + timeout, cancel_fd});
-      session.link = std::move(dialed.link);
+      open(endpoint, timeout, cancel_fd, session, detail);
     } else {
+      transport::Dialed dialed = network_->dial(endpoint, small_link_shape().limits, timeout);
+      detail = std::move(dialed.description);
       offer_ = suitable_offer(*dialed.link, {Clock::now() + timeout, cancel_fd});
     }
   } catch (const Mismatch& error) {
@@ -137,9 +163,27 @@ protocol::Offer Connector::suitable_offer(transport::Link& link, const transport
   return *offer;
 }
 
-Bytes Connector::send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const {
-  std::vector<std::byte> message = protocol::make_hello(options_.spec, options_.mode, options_.name,
-                                                        extensions_for(options_), session.format.states);
+void Connector::open(const std::string& endpoint, Duration timeout, int cancel_fd, Session& session,
+                     std::string& detail) {
+  // A link's limits are fixed when it is dialed, and a worker refuses any above its own.
+  constexpr MessageLimits kUsualLimits{protocol::kUsualRequestBytes, protocol::kUsualReplyBytes};
+  transport::Dialed dialed = network_->dial(endpoint, kUsualLimits, timeout);
+  detail = dialed.description;
+  const std::optional<protocol::Offer> offer = ask_offer(*dialed.link, {Clock::now() + timeout, cancel_fd});
+  const Spec spec = offer ? fitted(options_, *offer) : options_.spec;
+  if (const MessageLimits limits = limits_for(spec.geometry, offer); limits != kUsualLimits) {
+    dialed.link.reset();
+    dialed = network_->dial(endpoint, limits, timeout);
+    detail = dialed.description;
+  }
+  greet(*dialed.link, spec, offer, session, {Clock::now() + timeout, cancel_fd});
+  session.link = std::move(dialed.link);
+}
+
+Bytes Connector::send_hello(transport::Link& link, const Spec& spec, Session& session,
+                            const transport::Deadline& deadline) const {
+  std::vector<std::byte> message =
+      protocol::make_hello(spec, options_.mode, options_.name, extensions_for(options_), session.format.states);
   const protocol::Header request{.op = protocol::Op::hello,
                                  .seq = ++session.last_seq,
                                  .session = session.id,
@@ -150,8 +194,9 @@ Bytes Connector::send_hello(transport::Link& link, Session& session, const trans
   return reply;
 }
 
-void Connector::greet(transport::Link& link, Session& session, const transport::Deadline& deadline) {
-  const Geometry& geometry = options_.spec.geometry;
+void Connector::greet(transport::Link& link, Spec spec, const std::optional<protocol::Offer>& offer, Session& session,
+                      const transport::Deadline& deadline) {
+  const Geometry& geometry = spec.geometry;
   const std::size_t request_bytes = link.limits().request_bytes;
   const std::size_t prefix_bytes = protocol::max_step_prefix_bytes(geometry.max_slots);
   if (request_bytes < prefix_bytes + RowFormat::of(geometry).row_bytes()) {
@@ -159,32 +204,34 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   }
 
   constexpr std::size_t kBodyAt = sizeof(protocol::Header);
-  const std::optional<protocol::Offer> offer = prefers_projection_ ? ask_offer(link, deadline) : std::nullopt;
-  const bool projects = offer && offer->offers_projection;
+  session.worker_offers_projection = offer && offer->offers_projection;
+  const bool projects = prefers_projection_ && session.worker_offers_projection;
   session.format = RowFormat::of(geometry, projects ? RowFormat::States::projection : RowFormat::States::taps);
-  Bytes reply = send_hello(link, session, deadline);
+  Bytes reply = send_hello(link, spec, session, deadline);
   const auto& given = options_.ask_for_spec;
   if (load<protocol::Header>(reply).status == FrameStatus::identity_mismatch && given &&
       reply.size() >= kBodyAt + sizeof(protocol::HelloReply)) {
     // The caller left the weights to the worker, so new ones will do. The second HELLO checks all the rest.
     const auto worker = load<protocol::HelloReply>(reply, kBodyAt);
-    options_.spec.identity = given->identity.value_or(worker.identity);
-    options_.spec.markov_identity = given->markov_identity.value_or(worker.markov_identity);
-    reply = send_hello(link, session, deadline);
+    options_.spec.identity = spec.identity = given->identity.value_or(worker.identity);
+    options_.spec.markov_identity = spec.markov_identity = given->markov_identity.value_or(worker.markov_identity);
+    reply = send_hello(link, spec, session, deadline);
   }
 
   const FrameStatus status = load<protocol::Header>(reply).status;
   const Bytes body = reply.subspan(kBodyAt);
   const bool described = body.size() >= sizeof(protocol::HelloReply);
   const auto worker = described ? load<protocol::HelloReply>(body) : protocol::HelloReply{};
-  // A worker without SPEC has no PROJECTION either, so its capability must not make the client reconnect for ever.
-  session.worker_offers_projection =
-      (worker.capabilities & protocol::kCanProjected) != 0 && (offer || !prefers_projection_);
-  if (projects && described && !session.worker_offers_projection) {
-    throw std::runtime_error("the worker has just stopped offering projected rows");
+  if (described && offer &&
+      session.worker_offers_projection != ((worker.capabilities & protocol::kCanProjected) != 0)) {
+    throw std::runtime_error("the worker's drafter has just changed");
   }
   if (is_fatal(status)) {
-    const std::string cause = described ? explain_refusal(link, worker, deadline) : "";
+    // The reply to a HELLO has only some of the fields, and an offer has them all.
+    const std::string cause = !described ? ""
+                              : offer && worker.protocol == protocol::kVersion
+                                  ? protocol::describe_mismatch(*offer, spec, options_.mode)
+                                  : protocol::describe_mismatch(worker, spec, options_.mode);
     throw Mismatch(fmt::format("HELLO was refused with {}: {}", to_string(status),
                                cause.empty() ? "the worker's log names the field" : cause));
   }
@@ -193,8 +240,7 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   if (status != FrameStatus::ok || !described) {
     throw std::runtime_error(fmt::format("HELLO was answered {}", to_string(status)));
   }
-  if (const std::string mismatch = protocol::describe_mismatch(worker, options_.spec, options_.mode);
-      !mismatch.empty()) {
+  if (const std::string mismatch = protocol::describe_mismatch(worker, spec, options_.mode); !mismatch.empty()) {
     throw Mismatch(mismatch);
   }
 
@@ -206,26 +252,18 @@ void Connector::greet(transport::Link& link, Session& session, const transport::
   session.extensions = extensions.granted;
   session.windows_kept.reset();
   if (session.has(protocol::kKeptWindows)) session.windows_kept = extensions.windows_kept == 1;
-  session.row_limit = static_cast<std::uint32_t>(
-      std::min<std::size_t>(geometry.max_rows, (request_bytes - prefix_bytes) / session.format.row_bytes()));
+  session.max_slots = geometry.max_slots;
+  session.window = geometry.window;
+  // A worker that knows deadlines cuts a step into batches by itself.
+  const bool user_limits_rows =
+      given ? given->max_rows.has_value() : offer && geometry.max_rows < offer->spec.geometry.max_rows;
+  const bool limits_rows = !session.has(protocol::kDeadlines) || user_limits_rows;
+  session.row_limit = static_cast<std::uint32_t>(std::min<std::size_t>(
+      limits_rows ? geometry.max_rows : SIZE_MAX, (request_bytes - prefix_bytes) / session.format.row_bytes()));
   // After the HELLO, so that a change of the worker's weights from here on ends the session.
   if (projects)
     projection_ = fetch_projection(link, geometry, projection_, options_.connect_timeout, deadline.cancel_fd);
   session.projection = projects ? projection_ : nullptr;
-}
-
-/// The reply to a HELLO has only some of the fields, so a worker that can tell them all is asked.
-std::string Connector::explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
-                                       const transport::Deadline& deadline) const {
-  std::optional<protocol::Offer> offer;
-  try {
-    offer = ask_offer(link, deadline);
-  } catch (const std::runtime_error&) {
-    // The refusal stands, with less said about it.
-  }
-  return offer && reply.protocol == protocol::kVersion
-             ? protocol::describe_mismatch(*offer, options_.spec, options_.mode)
-             : protocol::describe_mismatch(reply, options_.spec, options_.mode);
 }
 
 }  // namespace dspark::client

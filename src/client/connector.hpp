@@ -46,10 +46,12 @@ class Connector {
   /// Whether the worker has given what is sought. `detail` gets its description, or the cause.
   bool try_worker(const std::string& endpoint, Time now, int cancel_fd, std::string& detail);
   [[nodiscard]] protocol::Offer suitable_offer(transport::Link& link, const transport::Deadline& deadline) const;
-  void greet(transport::Link& link, Session& session, const transport::Deadline& deadline);
-  Bytes send_hello(transport::Link& link, Session& session, const transport::Deadline& deadline) const;
-  [[nodiscard]] std::string explain_refusal(transport::Link& link, const protocol::HelloReply& reply,
-                                            const transport::Deadline& deadline) const;
+  /// Gives the session a link, and `detail` its description.
+  void open(const std::string& endpoint, Duration timeout, int cancel_fd, Session& session, std::string& detail);
+  void greet(transport::Link& link, Spec spec, const std::optional<protocol::Offer>& offer, Session& session,
+             const transport::Deadline& deadline);
+  Bytes send_hello(transport::Link& link, const Spec& spec, Session& session,
+                   const transport::Deadline& deadline) const;
 
   ClientOptions options_;
   Network* network_;

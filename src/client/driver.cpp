@@ -32,7 +32,9 @@ std::string_view describe_refusal(FrameStatus status) {
 
 Driver::Driver(const ClientOptions& options, Slots& slots, Background& background)
     : mode_(options.mode),
+      geometry_(options.spec.geometry),
       spin_(options.spin),
+      connect_timeout_(options.connect_timeout),
       is_interrupted_(options.is_interrupted),
       slots_(&slots),
       background_(&background),
@@ -47,7 +49,8 @@ Driver::~Driver() {
   // So that the next engine need not wait to see whether this one comes back.
   constexpr Duration kGoodbyeTimeout = std::chrono::milliseconds{100};
   is_interrupted_ = {};
-  if (between_rounds && session_.has(protocol::kGoodbye)) call(protocol::Op::goodbye, kGoodbyeTimeout);
+  if (between_rounds && !session_.late_reply_due && session_.has(protocol::kGoodbye))
+    call(protocol::Op::goodbye, kGoodbyeTimeout);
   // The background thread may be in the middle of a send, so the link goes to it to be destroyed.
   session_.link->kill();
   background_->withdraw_send();
@@ -83,9 +86,11 @@ void Driver::park_session() {
   has_parked_ = true;
 }
 
-bool Driver::take_live_session() {
+bool Driver::take_live_session(Time now) {
   take_session();
-  if (session_.link && session_.link->has_hung_up()) drop_link(kWorkerClosedLink, true);
+  const std::string_view trouble = session_.link ? session_.find_trouble(now) : "";
+  // After a late reply that never came, the last failure still names the deadline to raise.
+  if (!trouble.empty()) trouble == kWorkerClosedLink ? drop_link(trouble, true) : drop_link(last_failure_);
   return session_.link != nullptr;
 }
 
@@ -98,7 +103,7 @@ void Driver::reconnect_if_projection_is_wanted() {
 
 bool Driver::prefer_projection() {
   require_round(false);
-  const bool was_connected = take_live_session();
+  const bool was_connected = take_live_session(Clock::now());
   prefers_projection_ = true;
   reconnect_if_projection_is_wanted();
   const bool reconnects = was_connected && !session_.link;
@@ -117,9 +122,19 @@ const std::shared_ptr<const FetchedProjection>& Driver::follow_projection() {
   return projection_;
 }
 
-bool Driver::refresh_link() {
+void Driver::await_late_reply(Time deadline) {
+  if (state_ != State::idle) return;
+  take_session();
+  if (session_.link && session_.late_reply_due) {
+    session_.link->finish_receiving({std::min(deadline, *session_.late_reply_due)});
+    take_live_session(Clock::now());
+  }
+  park_session();
+}
+
+bool Driver::refresh_link(Time now) {
   if (state_ != State::idle && state_ != State::finished) return true;
-  const bool connected = take_live_session();
+  const bool connected = take_live_session(now);
   park_session();
   return connected;
 }
@@ -128,13 +143,14 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
   require_round(false);
   slots_->check(asks, mode_);
   take_session();
-  pending_.open(asks);
+  const bool is_allowed = recovery_.allows_round();
+  // Nothing else would notice a worker that restarts while no round is sent.
+  if (!is_allowed || session_.late_reply_due) take_live_session(now);
+  pending_.open(asks, session_.max_slots, session_.link ? session_.window : geometry_.window);
   state_ = State::finished;
-  if (!recovery_.allows_round()) {
+  if (!is_allowed || (session_.link && session_.late_reply_due)) {
     if (session_.link && session_.pooled && recovery_.take_opening())
       move_on("the worker is too slow, or keeps failing");
-    // Nothing else would notice a worker that restarts meanwhile.
-    take_live_session();
     return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::breaker_open);
   }
   if (!session_.link) return pending_.abandon(background_->is_disabled() ? Outcome::disabled : Outcome::disconnected);
@@ -144,9 +160,18 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
     return pending_.abandon(Outcome::disconnected);
   }
   if (!pending_.has_rows()) return pending_.abandon(Outcome::deferred);
-  const PendingRound::Limits limits{session_.row_limit, pacer_.budget(bulk_deadline_),
-                                    session_.has(protocol::kReleases)};
-  const bool on_its_way = session_.link->begin(pending_.make_step(session_.id, ++session_.last_seq, limits));
+  send_step(now, hand_off);
+}
+
+void Driver::send_step(Time now, bool hand_off) {
+  const bool has_deadlines = session_.has(protocol::kDeadlines);
+  // Such a worker drafts before it stores, so only the time that prompts take on the link delays the drafts.
+  catch_up_time_ = has_deadlines && pending_.prompts_can_wait() ? deadline_ / 2 : bulk_deadline_;
+  const transport::Call call =
+      pending_.make_step(session_.id, ++session_.last_seq,
+                         {session_.row_limit, pacer_.budget(catch_up_time_), session_.has(protocol::kReleases)});
+  if (has_deadlines) pending_.set_deadlines(now, pacer_.room(round_deadline()), deadline_);
+  const bool on_its_way = session_.link->begin(call);
   began_ = now;
   due_ = now + round_deadline();
   state_ = on_its_way || hand_off ? State::in_flight : State::to_send;
@@ -170,8 +195,12 @@ const Round& Driver::wait() {
   if (state_ == State::finished) return collect();
   const bool to_send = state_ == State::to_send || background_->withdraw_send();
   std::optional<Progress> progress = to_send ? keep_at(&transport::Link::finish_sending, due_) : Progress::done;
-  if (progress == Progress::done && state_ != State::replied)
+  if (to_send) state_ = progress == Progress::done ? State::in_flight : State::to_send;
+  if (progress == Progress::done && state_ != State::replied) {
+    const Time sent = Clock::now();
     progress = keep_at(&transport::Link::finish_receiving, due_);
+    spin_.waited(Clock::now() - sent);
+  }
   // A reply can overtake the background thread's last few instructions.
   while (progress == Progress::done && background_->is_sending()) {
     if (Clock::now() >= due_) progress = Progress::pending;
@@ -188,7 +217,7 @@ const Round& Driver::wait() {
 
 std::optional<Progress> Driver::keep_at(Finish finish, Time due) {
   constexpr Duration kInterruptInterval = std::chrono::milliseconds{100};
-  const Time spin_until = Clock::now() + spin_;
+  const Time spin_until = Clock::now() + spin_.next();
   for (;;) {
     const Time until = is_interrupted_ ? std::min(due, Clock::now() + kInterruptInterval) : due;
     const Progress progress = std::invoke(finish, *session_.link, transport::Deadline{until}, spin_until);
@@ -205,21 +234,27 @@ const Round& Driver::collect() {
 
 void Driver::conclude(Progress progress, Time now) {
   if (progress == Progress::done) return read_reply(now - began_);
-  if (progress == Progress::pending) return miss_deadline();
+  if (progress == Progress::pending) return miss_deadline(now);
   drop_link(session_.link->failure(), true);
   pending_.abandon(Outcome::disconnected);
   recovery_.round_failed();
 }
 
-void Driver::miss_deadline() {
+void Driver::miss_deadline(Time now) {
   using Missed = Recovery::Missed;
   const Duration deadline = due_ - began_;
   const std::uint32_t rows = pending_.catch_up_rows();
-  drop_link(deadline > deadline_
-                ? "a round missed its deadline while it caught up; if that goes on, raise bulk_deadline"
-                : "a round missed its deadline; if that goes on, raise deadline");
+  last_failure_ = deadline > deadline_
+                      ? "a round missed its deadline while it caught up; if that goes on, raise bulk_deadline"
+                      : "a round missed its deadline; if that goes on, raise deadline";
+  // A client with other workers to go to waits less long to find out whether this one is dead.
+  constexpr int kPooledDeadlines = 3;
+  session_.late_reply_due =
+      now + (session_.pooled ? std::min(kPooledDeadlines * deadline_, connect_timeout_) : connect_timeout_);
+  // The rest of a request cannot be sent once the engine writes to its rings again.
+  if (state_ != State::in_flight || !background_->has_sent()) drop_link(last_failure_);
   pending_.abandon(Outcome::timeout);
-  pacer_.round_timed_out(rows, deadline);
+  pacer_.round_timed_out(rows, catch_up_time_);
   recovery_.round_timed_out(deadline, !pending_.is_bulk()         ? Missed::decode
                                       : rows > kSmallestPieceRows ? Missed::large_piece
                                                                   : Missed::smallest_piece);
@@ -258,7 +293,11 @@ void Driver::read_reply(Duration waited) {
                             : std::min<Duration>(waited, std::chrono::microseconds{pending_.round().worker_us});
   if (settled.any_served) {
     session_.failed_connections = 0;
-    pacer_.round_answered(pending_.catch_up_rows(), took, bulk_deadline_);
+    const Duration workers_own =
+        session_.has(protocol::kDeadlines) ? std::chrono::microseconds{pending_.round().worker_us} : Duration{};
+    const std::uint32_t rows = pending_.catch_up_rows();
+    pacer_.round_answered(rows, took - std::min(took, workers_own), catch_up_time_);
+    pacer_.rows_taken(rows - settled.catch_up_rows_refused, rows);
     recovery_.round_answered(took, settled.any_drafted && (!pending_.is_bulk() || took <= deadline_));
   } else if (settled.any_failed) {
     recovery_.round_failed();
@@ -304,7 +343,11 @@ std::optional<Bytes> Driver::call(protocol::Op op, Duration timeout) {
 
 std::optional<std::string> Driver::fetch_stats() {
   require_round(false);
-  if (!take_live_session()) return {};
+  await_late_reply(Clock::now() + bulk_deadline_);
+  if (!take_live_session(Clock::now()) || session_.late_reply_due) {
+    park_session();
+    return {};
+  }
   const std::optional<Bytes> body = call(protocol::Op::stats, bulk_deadline_);
   if (!body) {
     drop_link("the worker did not give its STATS");

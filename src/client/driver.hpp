@@ -3,11 +3,12 @@
 #include "client/background.hpp"
 #include "client/pending_round.hpp"
 #include "client/recovery.hpp"
+#include "client/spin_policy.hpp"
 
 namespace dspark::client {
 
-/// Takes rounds over the link: their deadlines, and what each failure calls for. Only `wait` and `fetch_stats`
-/// block or read the clock, so a simulator can run the rest on a fake one.
+/// Takes rounds over the link: their deadlines, and what each failure calls for. `begin` and `poll` neither
+/// block nor read the clock, so a simulator can run rounds on a fake one.
 class Driver {
  public:
   Driver(const ClientOptions& options, Slots& slots, Background& background);
@@ -17,7 +18,9 @@ class Driver {
 
   void set_deadlines(Duration deadline, Duration bulk_deadline);
   /// Picks up a new link, and lets go of one that the worker has closed. True if there is one.
-  bool refresh_link();
+  bool refresh_link(Time now);
+  /// Waits, if the reply to a round that missed its deadline is still to come.
+  void await_late_reply(Time deadline);
 
   /// With `hand_off`, the background thread sends. Without, `wait` does.
   void begin(std::span<const Ask> asks, Time now, bool hand_off);
@@ -44,13 +47,14 @@ class Driver {
   void require_round(bool wanted) const;
   void take_session();
   /// The same, but it lets go of a link that the worker has closed. True if there is one.
-  bool take_live_session();
+  bool take_live_session(Time now);
   void park_session();
   /// For a message without a body. Gives the body of an OK reply.
   std::optional<Bytes> call(protocol::Op op, Duration timeout);
   void reconnect_if_projection_is_wanted();
   void conclude(transport::Progress progress, Time now);
-  void miss_deadline();
+  void send_step(Time now, bool hand_off);
+  void miss_deadline(Time now);
   void read_reply(Duration waited);
   void fail_round(Outcome outcome);
   void move_on(std::string_view why);
@@ -59,7 +63,9 @@ class Driver {
   const Round& collect();
 
   Mode mode_;
-  Duration spin_;
+  Geometry geometry_;
+  SpinPolicy spin_;
+  Duration connect_timeout_;
   std::function<bool()> is_interrupted_;
   Duration deadline_{};
   Duration bulk_deadline_{};
@@ -76,6 +82,8 @@ class Driver {
   /// What the rows in the slots went through. No round is sent while the session has another.
   std::shared_ptr<const FetchedProjection> projection_;
   State state_ = State::idle;
+  /// What the round's catch-up rows were cut to fit.
+  Duration catch_up_time_{};
   Time began_;
   Time due_;
   std::string_view last_failure_;

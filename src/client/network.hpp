@@ -20,7 +20,7 @@ class Network {
   /// The endpoints that there are now. Never empty.
   virtual std::vector<std::string> find_workers() = 0;
   /// Every earlier link must have been destroyed. Throws std::runtime_error with the cause.
-  virtual transport::Dialed dial(const std::string& endpoint, Duration timeout) = 0;
+  virtual transport::Dialed dial(const std::string& endpoint, MessageLimits limits, Duration timeout) = 0;
 };
 
 class RealNetwork final : public Network {
@@ -41,9 +41,10 @@ class RealNetwork final : public Network {
     return workers;
   }
 
-  transport::Dialed dial(const std::string& endpoint, Duration timeout) override {
+  transport::Dialed dial(const std::string& endpoint, MessageLimits limits, Duration timeout) override {
     // A dialer may have registered all the rows with a device, so only the last worker's is kept.
-    if (!dialer_ || dialed_ != endpoint) dialer_.emplace(dialed_ = endpoint, shape_, key_);
+    if (std::exchange(shape_.limits, limits) != limits || !dialer_ || dialed_ != endpoint)
+      dialer_.emplace(dialed_ = endpoint, shape_, key_);
     return dialer_->dial(timeout, cancel_fd_);
   }
 

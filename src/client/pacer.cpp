@@ -7,7 +7,6 @@ namespace {
 
 /// Of the room that a round has.
 constexpr double kWholeShare = 0.9, kPieceShare = 0.5;
-constexpr double kMostRows = 1 << 30;
 
 double in_ns(Duration span) { return static_cast<double>(span.count()); }
 
@@ -18,7 +17,7 @@ double Pacer::room_ns(Duration deadline) const { return std::max(in_ns(deadline)
 CatchUpBudget Pacer::budget(Duration deadline) const {
   const auto rows = [&](double share) {
     const double fitting = per_row_ns_ > 0 ? fixed_rows_ + share * room_ns(deadline) / per_row_ns_ : kMostRows;
-    return static_cast<std::uint32_t>(std::clamp<double>(fitting, kSmallestPieceRows, kMostRows));
+    return static_cast<std::uint32_t>(std::clamp<double>(fitting, kSmallestPieceRows, welcome_rows_));
   };
   return {rows(kWholeShare), rows(kPieceShare)};
 }
@@ -41,6 +40,12 @@ void Pacer::round_answered(std::uint32_t catch_up_rows, Duration took, Duration 
   // No round can cost less. Without this, a large fixed time would pass for the rows' and keep the pieces small.
   fixed_ns_ = took_ns;
   fixed_rows_ = catch_up_rows;
+}
+
+void Pacer::rows_taken(std::uint32_t taken, std::uint32_t sent) {
+  // Rows that a full worker turns away are sent again, so few more are offered than it last took.
+  constexpr std::uint32_t kFewestOffered = 64;
+  welcome_rows_ = taken < sent ? std::max(taken, kFewestOffered) : std::min(2 * welcome_rows_, kMostRows);
 }
 
 void Pacer::round_timed_out(std::uint32_t catch_up_rows, Duration deadline) {

@@ -11,9 +11,12 @@ std::uint16_t step_flags(const ClientOptions& options) {
 }
 
 /// Whether adding the rows after `synced` leaves the worker with exactly the client's window.
-bool can_continue(const Slot& slot, std::uint32_t window) {
-  return !slot.synced.empty() && slot.held.begin <= slot.synced.end &&
-         std::max(slot.synced.begin, slot.held.end - window) == slot.held.begin;
+bool can_continue(Range synced, Range held, std::uint32_t window) {
+  return !synced.empty() && held.begin <= synced.end && std::max(synced.begin, held.end - window) == held.begin;
+}
+
+std::uint16_t saturated_ms(Duration span) {
+  return static_cast<std::uint16_t>(std::clamp<std::int64_t>(whole_ms(span), 1, UINT16_MAX));
 }
 
 }  // namespace
@@ -30,30 +33,35 @@ PendingRound::PendingRound(const ClientOptions& options, Slots& slots)
   drafts_.reserve(geometry_.max_slots);
 }
 
-void PendingRound::open(std::span<const Ask> asks) {
+void PendingRound::open(std::span<const Ask> asks, std::uint32_t max_slots, std::uint32_t window) {
+  geometry_.window = window;
   plans_.clear();
   for (const Ask& ask : asks) {
     Slot& slot = (*slots_)[ask.slot];
     if (ask.anchor_token) slot.phase = Slot::Phase::decoding;
-    const bool restarts = !can_continue(slot, geometry_.window);
-    plans_.push_back(
-        {ask, slot.generation, restarts ? slot.held : Range{slot.synced.end, slot.held.end}, restarts, {}});
+    const Range held{std::max(slot.held.begin, slot.held.end - window), slot.held.end};
+    const bool restarts = !can_continue(slot.synced, held, window);
+    const Range missing = restarts ? held : Range{slot.synced.end, held.end};
+    const bool decodes =
+        ask.anchor_token && !restarts && slot.rounds_waiting == 0 && missing.size() <= geometry_.num_spec + 1;
+    plans_.push_back({ask, slot.generation, missing, restarts, !held.empty() && ask.slot < max_slots, decodes});
   }
   drafts_.assign(asks.size(), {});
   round_ = {drafts_};
 }
 
-bool PendingRound::has_rows() const {
-  return std::ranges::any_of(plans_, [this](const Plan& plan) { return !(*slots_)[plan.ask.slot].held.empty(); });
+bool PendingRound::has_rows() const { return std::ranges::any_of(plans_, &Plan::can_send); }
+
+bool PendingRound::prompts_can_wait() const {
+  return std::ranges::any_of(plans_, &Plan::decodes) &&
+         std::ranges::none_of(plans_, [](const Plan& plan) { return plan.ask.awaited && !plan.decodes; });
 }
 
 transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits) {
   shares_.clear();
-  for (const Plan& plan : plans_) {
-    const std::uint32_t rounds_waiting = (*slots_)[plan.ask.slot].rounds_waiting;
-    const bool decodes = plan.ask.anchor_token && !plan.restarts && rounds_waiting == 0 &&
-                         plan.missing.size() <= std::min(geometry_.num_spec + 1, limits.step_rows);
-    shares_.push_back({plan.missing.size(), decodes, rounds_waiting});
+  for (Plan& plan : plans_) {
+    plan.decodes &= plan.missing.size() <= limits.step_rows;
+    shares_.push_back({plan.can_send ? plan.missing.size() : 0, plan.decodes, (*slots_)[plan.ask.slot].rounds_waiting});
   }
   share_rows(shares_, limits.step_rows, limits.catch_up);
 
@@ -65,7 +73,7 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
       .flags = static_cast<std::uint16_t>(step_flags_ | (step_.released.empty() ? 0 : protocol::kHasReleases)),
       .row_bytes = static_cast<std::uint32_t>(slots_->format().row_bytes())};
   for (std::size_t i = 0; i < plans_.size(); ++i) {
-    if ((*slots_)[plans_[i].ask.slot].held.empty()) continue;
+    if (!plans_[i].can_send) continue;
     std::uint32_t& rounds_waiting = (*slots_)[plans_[i].ask.slot].rounds_waiting;
     rounds_waiting = shares_[i].complete() ? 0 : rounds_waiting + 1;
     if (shares_[i].complete() || shares_[i].granted > 0) add_entry(plans_[i], shares_[i], session);
@@ -82,24 +90,32 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
           Bytes(prefix_).first(sizeof(protocol::Header) + table_bytes), std::span(pieces_).first(step_.size())};
 }
 
+void PendingRound::set_deadlines(Time now, Duration deadline, Duration decode_deadline) {
+  step_.head.sent_us = static_cast<std::uint32_t>(whole_us(now.time_since_epoch()));
+  step_.head.deadline_ms = saturated_ms(deadline);
+  step_.head.decode_deadline_ms = saturated_ms(decode_deadline);
+  store(prefix_, sizeof(protocol::Header), step_.head);
+}
+
 void PendingRound::add_entry(Plan& plan, const RowShare& share, std::uint32_t session) {
   const Ask& ask = plan.ask;
   Slot& slot = (*slots_)[ask.slot];
   const Range rows = plan.sent.emplace(Range{plan.missing.begin, plan.missing.begin + share.granted});
   const bool drafts = ask.anchor_token && share.complete();
   const std::size_t index = step_.head.entry_count++;
-  step_.entries[index] = {.slot = static_cast<std::uint8_t>(ask.slot),
-                          .flags = static_cast<std::uint8_t>((plan.restarts ? protocol::kNewGeneration : 0) |
-                                                             (drafts ? protocol::kNeedDraft : 0) |
-                                                             (rows.begin < slot.sent_until ? protocol::kResync : 0)),
-                          // The worker reads the accepted drafts off the number of rows, so these must be one round's.
-                          .verified = share.decodes && rows.begin >= slot.sent_until ? ask.verified : std::uint8_t{0},
-                          .n_out = step_.sampled() ? std::uint8_t{0} : ask.wanted,
-                          .generation = plan.generation,
-                          .first_pos = rows.begin,
-                          .row_count = rows.size(),
-                          .anchor_token = ask.anchor_token.value_or(0),
-                          .anchor_pos = rows.end};
+  step_.entries[index] = {
+      .slot = static_cast<std::uint8_t>(ask.slot),
+      .flags = static_cast<std::uint8_t>((plan.restarts ? protocol::kNewGeneration : 0) |
+                                         (drafts ? protocol::kNeedDraft : 0) | (ask.awaited ? protocol::kAwaited : 0) |
+                                         (rows.begin < slot.sent_until ? protocol::kResync : 0)),
+      // The worker reads the accepted drafts off the number of rows, so these must be one round's.
+      .verified = share.decodes && rows.begin >= slot.sent_until ? ask.verified : std::uint8_t{0},
+      .n_out = step_.sampled() ? std::uint8_t{0} : ask.wanted,
+      .generation = plan.generation,
+      .first_pos = rows.begin,
+      .row_count = rows.size(),
+      .anchor_token = ask.anchor_token.value_or(0),
+      .anchor_pos = rows.end};
   // The session's id is random, and the rest differs between its requests.
   const auto random_seed = static_cast<std::int64_t>(std::uint64_t{session} << 32 | plan.generation << 8 | ask.slot);
   step_.records[index] = {.seed = ask.seed.value_or(random_seed), .mask = ask.sample ? 1U : 0U};
@@ -138,6 +154,14 @@ Drafts PendingRound::settle_entry(const Plan& plan, Range sent, std::size_t entr
   slots_->end_flight(plan.ask.slot);
   settled.stale_generation |= answer.status == EntryStatus::stale_generation;
   if (!still_its_slot(plan)) return {Outcome::released};
+  if (answer.status == EntryStatus::deferred) {
+    slot.synced = {protocol::with_rows(slot.synced, sent, geometry_.window).begin, sent.begin + answer.window_rows};
+    // The worker leaves a few rows to be sent again even when it has room.
+    const std::uint32_t refused = sent.size() - answer.window_rows;
+    if (refused > 2 * (geometry_.num_spec + 1)) settled.catch_up_rows_refused += refused;
+    settled.any_served = true;
+    return {Outcome::deferred};
+  }
   if (!protocol::is_usable(answer.status)) {
     slot.synced = {};
     settled.any_failed = true;

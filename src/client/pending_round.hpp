@@ -26,16 +26,22 @@ class PendingRound {
     bool any_served = false;
     bool any_failed = false;
     bool stale_generation = false;
+    std::uint32_t catch_up_rows_refused = 0;
   };
 
   PendingRound(const ClientOptions& options, Slots& slots);
 
   /// Takes asks that have been checked. The round then ends with `settle` or `abandon`.
-  void open(std::span<const Ask> asks);
+  /// The session's slots and window may be fewer than the client's. Asks beyond its slots are deferred.
+  void open(std::span<const Ask> asks, std::uint32_t max_slots, std::uint32_t window);
   /// False if the windows of all the asks were dropped, and have had no row since. There is no STEP to make then.
   [[nodiscard]] bool has_rows() const;
+  /// Whether some asks decode and none insists on its prompt, so that every row of a prompt keeps drafts waiting.
+  [[nodiscard]] bool prompts_can_wait() const;
   /// The call is valid until the next round.
   transport::Call make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits);
+  /// For a session with deadlines, before that call is sent.
+  void set_deadlines(Time now, Duration deadline, Duration decode_deadline);
   /// Whether that STEP has anything but decode entries, and how many rows those have.
   [[nodiscard]] bool is_bulk() const { return bulk_; }
   [[nodiscard]] std::uint32_t catch_up_rows() const { return catch_up_rows_; }
@@ -56,14 +62,19 @@ class PendingRound {
     /// The rows that the worker lacks, and whether it must first forget what it has.
     Range missing;
     bool restarts = false;
+    /// It has rows, and a slot in the session.
+    bool can_send = false;
+    /// An ordinary decode entry. Any other is catching up.
+    bool decodes = false;
     /// The part of them that the STEP carries, if it has an entry for this slot.
-    std::optional<Range> sent;
+    std::optional<Range> sent = {};
   };
 
   void add_entry(Plan& plan, const RowShare& share, std::uint32_t session);
   [[nodiscard]] bool still_its_slot(const Plan& plan) const;
   Drafts settle_entry(const Plan& plan, Range sent, std::size_t entry, Settled& settled);
 
+  /// With the session's window.
   Geometry geometry_;
   std::uint16_t step_flags_;
   Slots* slots_;

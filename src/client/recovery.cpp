@@ -9,7 +9,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::uint32_t kFailuresToOpen = 3;
-constexpr std::int64_t kShortestPauseRounds = 256, kLongestPauseRounds = 4096;
+/// A pause doubles from the first to the last of these while probes fail. Only wasted waiting makes it longer.
+constexpr std::uint32_t kLastPauseRounds = 256, kLongestPauseRounds = 4096;
 /// What timeouts may cost the engine, on average over its rounds, before the worker counts as too slow.
 constexpr Duration kAllowedWastePerRound = 5ms;
 /// In missed deadlines, so that a few bad moments do not open it.
@@ -28,6 +29,7 @@ bool Recovery::allows_round() {
 void Recovery::round_answered(Duration waited, bool on_time) {
   failures_in_a_row_ = 0;
   if (on_time) waited_since_miss_.reset();
+  if (on_time && next_pause_rounds_ > kFirstPauseRounds) --next_pause_rounds_;
   if (waited_since_miss_) *waited_since_miss_ += waited;
 }
 
@@ -47,7 +49,9 @@ void Recovery::round_failed() {
 
 void Recovery::open() {
   const std::int64_t rounds = std::exchange(wasted_, {}) / (2 * kAllowedWastePerRound);
-  rounds_to_skip_ = static_cast<std::uint32_t>(std::clamp(rounds, kShortestPauseRounds, kLongestPauseRounds));
+  rounds_to_skip_ =
+      static_cast<std::uint32_t>(std::clamp<std::int64_t>(rounds, next_pause_rounds_, kLongestPauseRounds));
+  next_pause_rounds_ = std::min(2 * next_pause_rounds_, kLastPauseRounds);
   failures_in_a_row_ = kFailuresToOpen;
   opened_ = true;
 }

@@ -1,7 +1,7 @@
 // The client's whole policy for a worker that fails, as a state machine with no I/O and no clock.
 //
 // It is closed, and rounds are sent; or it is open, and rounds are skipped. When the pause ends, one round probes: a
-// good one closes it, and a failure opens it again. Two things open it:
+// good one closes it, and a failure opens it again, for twice as long. Two things open it:
 //
 //  - Three failed rounds with no good one between them.
 //  - Too much wasted waiting. A worker that is merely slow answers the rounds that catch up, which have the longer
@@ -41,9 +41,12 @@ class Recovery {
   void link_made(bool worker_may_have_changed, std::optional<bool> windows_kept);
 
  private:
+  static constexpr std::uint32_t kFirstPauseRounds = 8;
+
   void open();
 
   std::uint32_t rounds_to_skip_ = 0;
+  std::uint32_t next_pause_rounds_ = kFirstPauseRounds;
   bool opened_ = false;
   std::uint32_t failures_in_a_row_ = 0;
   bool last_failure_was_timeout_ = false;

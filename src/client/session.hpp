@@ -13,10 +13,15 @@ struct Session {
   bool is_new = true;
   /// How many connections in a row, with this one, have had no good round. A peer may accept every HELLO and then drop.
   std::uint32_t failed_connections = 0;
+  /// While the reply to a round that missed its deadline is still to come: when the link is given up.
+  std::optional<Time> late_reply_due = {};
 
   // What the HELLO settled.
   std::uint32_t extensions = 0;
   RowFormat format;
+  /// These may be below the client's own.
+  std::uint32_t max_slots = 0;
+  std::uint32_t window = 0;
   std::uint32_t row_limit = 0;
   /// Nothing if the worker cannot tell.
   std::optional<bool> windows_kept;
@@ -40,6 +45,9 @@ struct Session {
   FrameStatus refused_with = FrameStatus::ok;
 
   [[nodiscard]] bool has(std::uint32_t extension) const { return (extensions & extension) != 0; }
+  /// Between rounds. Discards a late reply that has come. Gives a literal that says why the link is of no more use, or
+  /// nothing if it is.
+  std::string_view find_trouble(Time now);
 };
 
 inline constexpr std::string_view kWorkerClosedLink = "the worker closed the connection";

@@ -29,7 +29,8 @@ std::string label_value(std::string_view untrusted) {
 std::string step_times(const Histogram& worker_us) {
   constexpr double kUsPerSecond = 1e6;
   constexpr std::uint32_t kLastEdgeUs = 1U << 24;
-  std::string text = heading("step_seconds", "histogram", "Time from receiving a STEP to sending its reply.");
+  std::string text =
+      heading("step_seconds", "histogram", "Time from a STEP's arrival to its reply, queueing included.");
   for (std::uint32_t edge_us = 1; edge_us <= kLastEdgeUs; edge_us *= 2) {
     text += fmt::format("dsparkd_step_seconds_bucket{{le=\"{}\"}} {}\n", edge_us / kUsPerSecond,
                         worker_us.count_below(edge_us));
@@ -55,6 +56,9 @@ std::string each_engine(const worker::Figures& figures) {
   std::string slots = heading("engine_slots", "gauge", "The slots that an engine has reserved.");
   std::string up = heading("engine_up", "gauge", "1 while an engine that has slots is connected.");
   std::string steps = heading("engine_steps_total", "counter", "The steps of all that have had this place.");
+  std::string late = heading("engine_late_rounds_total", "counter", "Those of them answered after their deadline.");
+  std::string shed =
+      heading("engine_shed_rounds_total", "counter", "Those in which there was no time for some drafts.");
   for (std::size_t place = 0; place < figures.engines.size(); ++place) {
     const worker::EngineFigures& engine = figures.engines[place];
     if (engine.slots.get() == 0) continue;
@@ -62,9 +66,11 @@ std::string each_engine(const worker::Figures& figures) {
     slots += fmt::format("dsparkd_engine_slots{} {}\n", labels, engine.slots.get());
     up += fmt::format("dsparkd_engine_up{} {:d}\n", labels, engine.scheme.get() != 0);
     steps += fmt::format("dsparkd_engine_steps_total{} {}\n", labels, engine.steps.get());
+    late += fmt::format("dsparkd_engine_late_rounds_total{} {}\n", labels, engine.late_rounds.get());
+    shed += fmt::format("dsparkd_engine_shed_rounds_total{} {}\n", labels, engine.shed_rounds.get());
   }
   return single("max_engines", "gauge", "The engines that it has places for.", figures.engines.size()) + slots + up +
-         steps;
+         steps + late + shed;
 }
 
 std::string accepted_length(const worker::Counters& counters) {

@@ -49,6 +49,14 @@ DraftTable::DraftTable(const Geometry& geometry)
       q_(support_.size()),
       failed_(geometry.max_slots) {}
 
+Results results_of(const Results& all, std::size_t entry) {
+  const auto part = [&](auto values) {
+    const std::size_t width = values.size() / all.failed.size();
+    return values.subspan(entry * width, width);
+  };
+  return {part(all.ids), part(all.confidences), part(all.margins), part(all.support), part(all.q), part(all.failed)};
+}
+
 void clear(const Results& results) {
   clear_unwanted(results, {});
   std::ranges::fill(results.failed, 0);

@@ -37,6 +37,8 @@ class DraftTable {
   std::vector<std::uint8_t> failed_;
 };
 
+/// One entry's part of them.
+Results results_of(const Results& all, std::size_t entry);
 void clear(const Results& results);
 void copy(const Results& from, const Results& to);
 

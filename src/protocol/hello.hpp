@@ -15,6 +15,8 @@ struct Offer {
   bool accepts_smaller_window = false;
   std::uint32_t max_engines = 1;
   bool offers_projection = false;
+  /// The largest request that it takes. 0 if it does not tell.
+  std::uint32_t request_bytes = 0;
 
   /// For a client that names no number of slots: an equal share of them.
   [[nodiscard]] Spec spec_for_one_engine() const {

@@ -61,13 +61,15 @@ json offer_to_json(const Offer& offer) {
   return {{"spec", spec_to_json(offer.spec)},
           {"accepts_smaller_window", offer.accepts_smaller_window},
           {"max_engines", offer.max_engines},
-          {"offers_projection", offer.offers_projection}};
+          {"offers_projection", offer.offers_projection},
+          {"request_bytes", offer.request_bytes}};
 }
 
 Offer offer_from_json(const json& object) {
   return {spec_from_json(object.at("spec")), object.value("accepts_smaller_window", false),
           std::max(1U, whole_from_json<std::uint32_t>(object.value("max_engines", json(1)))),
-          object.value("offers_projection", false)};
+          object.value("offers_projection", false),
+          whole_from_json<std::uint32_t>(object.value("request_bytes", json(0)))};
 }
 
 }  // namespace dspark::protocol

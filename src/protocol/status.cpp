@@ -13,8 +13,8 @@ std::string_view to_string(FrameStatus status) {
 }
 
 std::string_view to_string(EntryStatus status) {
-  static constexpr std::array<std::string_view, 5> kNames = {"ok", "partial_window", "stale_generation", "bad_entry",
-                                                             "internal"};
+  static constexpr std::array<std::string_view, 6> kNames = {"ok",        "partial_window", "stale_generation",
+                                                             "bad_entry", "internal",       "deferred"};
   const auto index = static_cast<std::size_t>(status);
   return index < kNames.size() ? kNames[index] : "unknown";
 }

@@ -33,7 +33,8 @@ FrameStatus parse_step(Bytes body, const Geometry& geometry, StepRules rules, St
   if (body.size() < sizeof(StepHead)) return FrameStatus::malformed;
   const StepHead& head = step.head = load<StepHead>(body);
   if (head.entry_count == 0) return FrameStatus::malformed;
-  if (head.entry_count > geometry.max_slots || head.row_count > geometry.max_rows) return FrameStatus::capacity;
+  if (head.entry_count > geometry.max_slots || (rules.limits_rows && head.row_count > geometry.max_rows))
+    return FrameStatus::capacity;
 
   const std::size_t table_bytes = step_table_bytes(step.size(), rules.sampled);
   const bool releases = rules.may_release && (head.flags & kHasReleases) != 0;
@@ -69,12 +70,12 @@ std::size_t write_step_prefix(StepRequest& step, MutableBytes body) {
 std::uint32_t request_limit_bytes(const Geometry& geometry) {
   const std::size_t largest =
       max_step_prefix_bytes(geometry.max_slots) + geometry.max_rows * RowFormat::of(geometry).row_bytes();
-  return static_cast<std::uint32_t>(std::max<std::size_t>(largest, 16 << 20));
+  return static_cast<std::uint32_t>(std::max<std::size_t>(largest, kUsualRequestBytes));
 }
 
 std::uint32_t reply_limit_bytes(const Geometry& geometry) {
   const std::size_t largest = sizeof(Header) + step_reply_bytes(geometry.max_slots, geometry.num_spec, kSampled);
-  return static_cast<std::uint32_t>(std::max<std::size_t>(largest, 64 << 10));
+  return static_cast<std::uint32_t>(std::max<std::size_t>(largest, kUsualReplyBytes));
 }
 
 }  // namespace dspark::protocol

@@ -35,6 +35,7 @@ struct StepRules {
   bool sampled = false;
   bool may_release = false;
   std::size_t row_bytes = 0;
+  bool limits_rows = true;
 };
 
 /// Checks the whole frame. `step` is meaningful only if the result is OK.

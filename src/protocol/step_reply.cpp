@@ -35,7 +35,9 @@ std::string_view find_entry_fault(const StepRequest& request, const Geometry& ge
                                   std::size_t i) {
   const StepEntry& asked = request.entries[i];
   const EntryReply& answer = reply.entries[i];
-  if (answer.status > EntryStatus::internal) return "an entry has an unknown status";
+  const bool is_deferred = answer.status == EntryStatus::deferred && request.head.deadline_ms > 0;
+  if (answer.status > EntryStatus::internal && !is_deferred) return "an entry has an unknown status";
+  if (is_deferred && answer.window_rows > asked.row_count) return "an entry has taken rows that it was not sent";
   if (answer.generation != asked.generation) return "an entry has another generation";
   if (answer.window_rows > geometry.window) return "an entry reports more rows than a window";
 

@@ -15,6 +15,8 @@ namespace dspark::protocol {
 inline constexpr std::string_view kServiceName = "dspark-v1";
 inline constexpr std::array<char, 4> kMagic = {'D', 'S', 'P', '1'};
 inline constexpr std::uint16_t kVersion = 1;
+/// Every worker takes requests and replies of these sizes.
+inline constexpr std::uint32_t kUsualRequestBytes = 16 << 20, kUsualReplyBytes = 64 << 10;
 /// Keeps every length in a u32, and below "OFL1" read as a length, which is how one port tells its framings apart.
 inline constexpr std::size_t kMaxStepBytes = std::size_t{768} << 20;
 
@@ -88,7 +90,10 @@ inline constexpr std::uint32_t kStays = 16;
 inline constexpr std::uint32_t kGoodbye = 32;
 /// A sampled draft depends on the seed and the position alone.
 inline constexpr std::uint32_t kSeededDraws = 64;
-inline constexpr std::uint32_t kUsualExtensions = kManySlots | kReleases | kKeptWindows | kGoodbye | kSeededDraws;
+/// A STEP carries its deadline, only its bytes are limited, and the worker may defer its entries.
+inline constexpr std::uint32_t kDeadlines = 128;
+inline constexpr std::uint32_t kUsualExtensions =
+    kManySlots | kReleases | kKeptWindows | kGoodbye | kSeededDraws | kDeadlines;
 inline constexpr std::uint32_t kAllExtensions = kUsualExtensions | kPolite | kStays;
 
 /// Whether a client with these extensions moves to another worker when this one drains.
@@ -175,11 +180,19 @@ struct StepHead {
   std::uint32_t row_count = 0;
   std::uint32_t row_bytes = 0;
   std::uint32_t rows_offset = 0;
-  std::uint64_t reserved = 0;
+  // The rest is read only with `kDeadlines`.
+  /// On the client's clock, wrapping around.
+  std::uint32_t sent_us = 0;
+  /// How long after that the reply must leave.
+  std::uint16_t deadline_ms = 0;
+  /// The deadline of the engine's decode rounds, which tells how long a batch may keep it waiting.
+  std::uint16_t decode_deadline_ms = 0;
 };
 static_assert(sizeof(StepHead) == 32);
 
 inline constexpr std::uint8_t kNewGeneration = 1, kNeedDraft = 2, kResync = 4;
+/// With `kDeadlines`: the reply waits for this entry even if it brings a prompt.
+inline constexpr std::uint8_t kAwaited = 8;
 
 struct StepEntry {
   std::uint8_t slot = 0;
@@ -220,6 +233,7 @@ static_assert(sizeof(StepReplyHead) == 32);
 
 struct EntryReply {
   EntryStatus status = EntryStatus::ok;
+  /// Of a deferred entry: how many of its rows the worker has taken.
   std::uint16_t window_rows = 0;
   std::uint32_t generation = 0;
 };

@@ -30,6 +30,12 @@ ServerOptions completed(ServerOptions options) {
   return options;
 }
 
+std::size_t buffers_bytes(const ServerOptions& options, const Geometry& geometry) {
+  const worker::Sizes sizes({geometry}, options.max_engines);
+  return transport::locked_bytes(sizes.limits, transport::connection_limit(completed(options).network)) +
+         sizes.rows_bytes();
+}
+
 void check_options(const ServerOptions& given) {
   const ServerOptions options = completed(given);
   transport::check_options(options.network);

@@ -29,8 +29,9 @@ Duration BareConnection::ping() {
   const protocol::Header request{.op = protocol::Op::ping, .seq = ++last_seq_};
   const Time sent = Clock::now();
   const Bytes reply = link_->call({static_cast<std::uint16_t>(request.op), request.seq, bytes_of(request), {}},
-                                  {sent + timeout_}, sent + ClientOptions{}.spin);
+                                  {sent + timeout_}, sent + spin_.next());
   const Duration taken = Clock::now() - sent;
+  spin_.waited(taken);
   const auto header = client::reply_header(reply, request);
   if (!header) throw std::runtime_error("the reply to PING is not dspark-v1");
   if (header->status != FrameStatus::ok) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "client/spin_policy.hpp"
 #include "tools/remote.hpp"
 #include "transport/client/dialer.hpp"
 
@@ -27,6 +28,7 @@ class BareConnection {
   std::vector<std::byte> rows_;
   transport::Dialer dialer_;
   std::unique_ptr<transport::Link> link_;
+  client::SpinPolicy spin_{ClientOptions{}.spin};
   std::uint64_t last_seq_ = 0;
 };
 

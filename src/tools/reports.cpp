@@ -137,6 +137,37 @@ std::string to_json(const BenchReport& report) {
   return dump({{"endpoint", timed_endpoints(report, "; ")}, {"shapes", shapes}});
 }
 
+std::string to_text(const ServingReport& report) {
+  constexpr double kUsPerMs = 1000;
+  const auto row = [](std::string_view name, const ServingReport::Line& line) {
+    return fmt::format("{:<6} {:>9} {:>7.1f} % {:>10.0f} {:>9.0f} {:>7} {:>4} {:>9.1f} {:>6.1f}\n", name, line.asks,
+                       100 * line.drafted_share, line.drafted_per_s, line.tokens_per_s, line.first_draft_p50,
+                       line.first_draft_p99, line.wait.quantile_us(0.5) / kUsPerMs,
+                       line.wait.quantile_us(0.99) / kUsPerMs);
+  };
+  std::string text = fmt::format("{}\n{} requests in each engine, and rows of {} bytes\n\n", report.endpoint,
+                                 report.requests, report.format.row_bytes());
+  text += fmt::format("{:>60} {:>16}\n", "first draft", "wait, in ms");
+  text += "engine      asks   drafted  drafted/s  tokens/s     p50  p99       p50    p99\n";
+  for (std::size_t i = 0; i < report.engines.size(); ++i) text += row(std::to_string(i), report.engines[i]);
+  return report.engines.size() > 1 ? text + row("all", report.total) : text;
+}
+
+std::string to_json(const ServingReport& report) {
+  const auto object = [](const ServingReport::Line& line) {
+    return Json{{"asks", line.asks},
+                {"drafted_share", line.drafted_share},
+                {"drafted_per_s", line.drafted_per_s},
+                {"tokens_per_s", line.tokens_per_s},
+                {"first_draft_round", {{"p50", line.first_draft_p50}, {"p99", line.first_draft_p99}}},
+                {"wait_us", quantiles_json(line.wait)}};
+  };
+  Json json = {{"endpoint", report.endpoint}, {"requests", report.requests}, {"row_bytes", report.format.row_bytes()}};
+  json["total"] = object(report.total);
+  for (const ServingReport::Line& line : report.engines) json["engines"].push_back(object(line));
+  return dump(json);
+}
+
 std::string to_text(const HammerReport& report) {
   std::string text = report.endpoint + '\n';
   if (report.verdict != HammerReport::Verdict::clean) {

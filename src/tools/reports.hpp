@@ -4,15 +4,18 @@
 #include "tools/bench.hpp"
 #include "tools/hammer.hpp"
 #include "tools/probe.hpp"
+#include "tools/serving.hpp"
 
 namespace dspark::tools {
 
 std::string to_text(const ProbeReport& report);
 std::string to_text(const BenchReport& report, bool with_histograms);
+std::string to_text(const ServingReport& report);
 std::string to_text(const HammerReport& report);
 
 std::string to_json(const ProbeReport& report);
 std::string to_json(const BenchReport& report);
+std::string to_json(const ServingReport& report);
 std::string to_json(const HammerReport& report);
 
 }  // namespace dspark::tools

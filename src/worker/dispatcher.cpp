@@ -5,18 +5,19 @@
 namespace dspark::worker {
 
 Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health,
-                       const std::string& name, Faults faults, MutableBytes staging, TimeSource clock)
+                       const std::string& name, Faults faults, MutableBytes memory, TimeSource clock)
     : clock_(std::move(clock)),
+      sizes_(drafter.spec(), figures.engines.size()),
       drafter_(drafter, health),
       transport_(&transport),
       figures_(&figures),
       projection_(drafter),
-      sessions_({drafter.spec(), drafter.accepts_smaller_window(), static_cast<std::uint32_t>(figures.engines.size()),
-                 projection_.is_offered()},
+      sessions_({sizes_.offered, drafter.accepts_smaller_window(), static_cast<std::uint32_t>(figures.engines.size()),
+                 projection_.is_offered(), sizes_.limits.request_bytes},
                 name, figures, transport),
       injector_(sessions_.offer().spec.geometry, std::move(faults)),
-      steps_({&drafter_, &health, &transport, &injector_, &figures, &sessions_}, sessions_.offer().spec.geometry,
-             staging),
+      steps_({&drafter_, &health, &transport, &injector_, &figures, &sessions_, &clock_}, drafter.spec().geometry,
+             {memory.first(sizes_.staging_bytes), memory.subspan(sizes_.staging_bytes)}),
       restarts_(health.restartable(), drafter_, sessions_, steps_, projection_),
       stats_(figures, name) {}
 
@@ -36,7 +37,7 @@ void Dispatcher::handle(const Request& request) {
   if (header.op == protocol::Op::hello && !restarting) {
     protocol::SlotSet freed;
     engine = sessions_.admit(message, now, freed);
-    drafter_.reset(freed, now);
+    steps_.reset(freed, now);
     if (engine == nullptr) return answer(seal_reply(header, FrameStatus::capacity, 0, request.reply));
   }
 
@@ -44,36 +45,41 @@ void Dispatcher::handle(const Request& request) {
   if (begun.in_session) sessions_.note_holder(*engine, request, message, now);
   switch (begun.next) {
     case Next::draft:
+      has_just_received_ = true;
       return steps_.add(*engine, request, begun.reset_slots, now);
     case Next::begin_session:
       return answer(begin_session(*engine, begun, request, now));
     case Next::end_session:
       sessions_.end(*engine, now);
       answer(begun.reply_bytes);
-      drafter_.reset(engine->machine.assigned_slots(), now);
+      steps_.reset(engine->machine.assigned_slots(), now);
       return;
     case Next::render:
       return answer(render(message, request.reply));
     case Next::send:
-      drafter_.reset(begun.reset_slots, now);
+      steps_.reset(begun.reset_slots, now);
       if (header.op == protocol::Op::hello) sessions_.log_refused_hello(begun.status, message.body);
       return answer(begun.reply_bytes);
   }
 }
 
 void Dispatcher::take_turn() {
-  const bool others_may_come = sessions_.connected_count() > 1;
+  // A lone engine's round is spared the look, since only another engine could add to its batch.
+  const bool looks = !has_just_received_ || sessions_.connected_count() > 1;
   // Bounded, so that a stream of other messages cannot keep the steps waiting.
-  for (std::size_t left = others_may_come ? 2 * figures_->engines.size() : 0; left > 0; --left) {
+  for (std::size_t left = looks ? 2 * figures_->engines.size() : 0; left > 0; --left) {
     const std::optional<Request> request = transport_->poll();
     if (!request) break;
     handle(*request);
   }
-  steps_.take_turn(others_may_come);
+  // A new step has just had this check. Work that was left over must not reach a drafter that has since restarted.
+  if (!std::exchange(has_just_received_, false)) restarts_.drafter_is_ready(clock_());
+  steps_.take_turn();
 }
 
 std::size_t Dispatcher::begin_session(Engine& engine, const StateMachine::Begun& begun, const Request& request,
                                       Time now) {
+  steps_.start_over(engine, begun.reset_slots);
   const auto& session = engine.machine.session();
   if (session && drafter_.begin_session(session->settings, begun.reset_slots, now)) {
     sessions_.log_accepted_hello(engine, request.scheme, begun.reset_slots.empty());
@@ -102,7 +108,7 @@ std::size_t Dispatcher::render(const protocol::Message& message, MutableBytes re
 }
 
 void Dispatcher::publish() {
-  sessions_.drop_closed_holders(clock_);
+  while (const Engine* engine = sessions_.drop_closed_holder(clock_)) steps_.start_over(*engine);
   if (stats_.take_want()) fetch_drafter_stats();
 }
 

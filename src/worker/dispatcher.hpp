@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/restarts.hpp"
+#include "worker/sizes.hpp"
 #include "worker/stats.hpp"
 
 namespace dspark::worker {
@@ -9,14 +10,14 @@ namespace dspark::worker {
 /// all that makes the worker lock-free, with one batch in the drafter at a time.
 class Dispatcher {
  public:
-  /// `figures` has a place for each engine. With more than one, `staging` is room in the arena for a step's rows.
+  /// `figures` has a place for each engine. `memory` is the part of the arena that `Sizes` sets aside for rows.
   Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
-             Faults faults, MutableBytes staging = {}, TimeSource clock = Clock::now);
+             Faults faults, MutableBytes memory, TimeSource clock = Clock::now);
 
   /// Answers the request or closes its connection, unless it is a STEP. That waits for `take_turn`.
   void handle(const Request& request);
-  [[nodiscard]] bool has_steps() const { return !steps_.empty(); }
-  /// Handles the requests that have come meanwhile, and has the drafter serve the steps that wait.
+  [[nodiscard]] bool has_work() const { return steps_.has_work(); }
+  /// Handles the requests that have come meanwhile, and gives the drafter its next batch.
   void take_turn();
   /// Between requests: notes which connections have ended, and publishes what other threads want to know.
   void publish();
@@ -33,6 +34,7 @@ class Dispatcher {
   void fetch_drafter_stats();
 
   TimeSource clock_;
+  Sizes sizes_;
   GuardedDrafter drafter_;
   Transport* transport_;
   Figures* figures_;
@@ -42,6 +44,8 @@ class Dispatcher {
   StepQueue steps_;
   Restarts restarts_;
   Stats stats_;
+  /// Nothing has happened since a step came.
+  bool has_just_received_ = false;
 };
 
 }  // namespace dspark::worker

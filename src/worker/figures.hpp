@@ -53,6 +53,8 @@ class EngineFigures {
   /// The Scheme of the connection that holds its session, plus 1; 0 if that is not open.
   Counter scheme;
   Counter steps;
+  /// Steps answered after their deadline, and those in which a decoding request got no drafts for want of time.
+  Counter late_rounds, shed_rounds;
 
   void set_name(const Name& name) {
     for (std::size_t i = 0; i < name_.size(); ++i) name_[i].set(std::bit_cast<Words>(name)[i]);

@@ -73,6 +73,7 @@ void Injector::override_entries(const StateMachine& machine, MutableBytes body) 
     if (faults_.entry.slot.value_or(step.entries[i].slot) != step.entries[i].slot) continue;
     hit = true;
     protocol::EntryReply& answer = scratch_.entries[i];
+    if (answer.status == EntryStatus::deferred) continue;
     answer.status = faults_.entry.status;
     if (answer.status == EntryStatus::partial_window) answer.window_rows /= 2;
     if (protocol::is_usable(answer.status)) continue;

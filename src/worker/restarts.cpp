@@ -1,5 +1,7 @@
 #include "worker/restarts.hpp"
 
+#include "worker/sizes.hpp"
+
 namespace dspark::worker {
 
 bool Restarts::catch_up(Time now) {
@@ -8,7 +10,7 @@ bool Restarts::catch_up(Time now) {
   if (incarnation == incarnation_) return incarnation != 0;
   steps_->fail_all();
   const bool is_back = incarnation != 0 && drafter_->call(now, [&](Drafter& drafter) {
-    const Spec spec = drafter.spec();
+    const Spec spec = Sizes(drafter.spec(), sessions_->offer().max_engines).offered;
     if (spec.geometry != sessions_->offer().spec.geometry)
       throw std::runtime_error("it came back with another geometry");
     *projection_ = ServedProjection(drafter);

@@ -41,6 +41,8 @@ std::string Stats::render(std::string_view drafter_json, const json& session) co
     stats["engines"].push_back({{"name", engine.name()},
                                 {"slots", engine.slots.get()},
                                 {"steps", engine.steps.get()},
+                                {"late_rounds", engine.late_rounds.get()},
+                                {"shed_rounds", engine.shed_rounds.get()},
                                 {"connected", engine.scheme.get() != 0}});
   }
   stats["uptime_s"] = static_cast<double>(whole_ms(Clock::now() - started_)) / 1000;

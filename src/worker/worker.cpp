@@ -44,29 +44,19 @@ void check_options(const std::string& name, std::optional<unsigned> cpu) {
   }
 }
 
-MessageLimits message_limits(const Geometry& geometry) {
-  // A client may leave room for more entries than this worker has slots.
-  Geometry widest = geometry;
-  widest.max_slots = kMaxExtendedSlots;
-  return {protocol::request_limit_bytes(widest), protocol::reply_limit_bytes(geometry)};
-}
-
 Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
                std::optional<unsigned> cpu, Faults faults)
     : transport_(&transport), health_(&health) {
   const Spec spec = drafter.spec();
   check_spec(spec, figures.engines.size());
   check_options(name, cpu);
-  const MessageLimits limits = message_limits(spec.geometry);
-  // The transport's buffers, and then room for the rows of a merged batch.
-  const std::size_t transport_bytes = transport.arena_bytes(limits);
-  const std::size_t staging_bytes =
-      figures.engines.size() > 1 ? spec.geometry.max_rows * RowFormat::of(spec.geometry).row_bytes() : 0;
-  arena_ = make_arena(transport_bytes + staging_bytes);
+  const Sizes sizes(spec, figures.engines.size());
+  const std::size_t transport_bytes = transport.arena_bytes(sizes.limits);
+  arena_ = make_arena(transport_bytes + sizes.rows_bytes());
   drafter.prepare(arena_);
   dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults),
-                                             arena_.bytes.subspan(transport_bytes, staging_bytes));
-  transport.open(limits, arena_);
+                                             arena_.bytes.subspan(transport_bytes, sizes.rows_bytes()));
+  transport.open(sizes.limits, arena_);
   thread_ = start_thread("dspark-data", [this](const std::stop_token& stop) { run(stop); });
   if (cpu) pin(thread_, *cpu);
   started_.wait(false);
@@ -100,10 +90,10 @@ void Worker::run(const std::stop_token& stop) {
 
 void Worker::serve(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    if (!dispatcher_->has_steps()) {
+    if (!dispatcher_->has_work()) {
       if (const auto request = transport_->receive()) dispatcher_->handle(*request);
     }
-    if (dispatcher_->has_steps()) dispatcher_->take_turn();
+    if (dispatcher_->has_work()) dispatcher_->take_turn();
     dispatcher_->publish();
   }
 }

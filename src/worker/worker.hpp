@@ -10,8 +10,6 @@ namespace dspark::worker {
 void check_spec(const Spec& spec, std::size_t max_engines);
 void check_options(const std::string& name, std::optional<unsigned> cpu);
 
-MessageLimits message_limits(const Geometry& geometry);
-
 /// Makes the arena, prepares the drafter, opens the transport, and runs the data thread while it lives.
 class Worker {
  public:

@@ -105,7 +105,7 @@ class FleetEngine final : private SimulatedBackground {
   }
 
   std::vector<std::string> find_workers() override { return {"0", "1", "2"}; }
-  transport::Dialed dial(const std::string& endpoint, Duration /*timeout*/) override {
+  transport::Dialed dial(const std::string& endpoint, MessageLimits /*limits*/, Duration /*timeout*/) override {
     const auto& worker = fleet_->workers.at(std::stoul(endpoint));
     if (!worker || dice_.one_in(10)) throw std::runtime_error("unreachable");
     return {std::make_unique<DirectLink>(worker->direct, [this] { return now(); }), endpoint};

@@ -100,13 +100,40 @@ TEST_F(LastingTroubles, AWindowThatOutlastsTheBulkDeadlineComesInPieces) {
 TEST_F(LastingTroubles, ALinkThatIsTooSlowForAWindowCarriesItInPieces) {
   start(2048, {.link_per_row = 2ms});
   admit(0, 2047);
-  const Tally tally = decode(100);
-  EXPECT_LE(tally[Outcome::timeout], 2);
-  EXPECT_GE(tally[Outcome::drafted], 60);
+  // The first piece is so late that the client waits its whole connect timeout for the reply.
+  EXPECT_LE(decode(100)[Outcome::timeout], 2);
+  EXPECT_EQ(decode(60)[Outcome::drafted], 60);
 }
 
-TEST_F(LastingTroubles, APromptThatFitsTheBulkDeadlineIsDraftedInItsFirstRound) {
-  start(4096, {.per_step = 20ms, .per_row = 100us});
+TEST_F(LastingTroubles, APromptBesideDecodingHoldsUpNoRoundUnlessItIsAwaited) {
+  start(4096, {.per_step = 1ms, .per_row = 20us});
+  admit(0, 4000);
+  EXPECT_EQ(decode(5)[Outcome::drafted], 5);
+  admit(1, 4000);
+  const Tally tally = decode(20);
+  EXPECT_LT(tally.longest_wait, 20ms);
+  EXPECT_THAT(tally[Outcome::deferred], testing::AllOf(testing::Ge(1), testing::Le(6)));
+  EXPECT_EQ(drafted_by_slot[0], 25);
+  admit(2, 4000);
+  asks.back().awaited = true;
+  EXPECT_EQ(decode(1)[Outcome::drafted], 1);
+}
+
+TEST_F(LastingTroubles, ALateReplyCostsNeitherTheConnectionNorALongPause) {
+  start(128, {});
+  admit(0, 10);
+  for (const int late_in_a_row : {1, 1, 2, 3}) {
+    decode(50);
+    world->set_conditions({.per_drafting_step = 60ms});
+    EXPECT_EQ(decode(late_in_a_row)[Outcome::timeout], late_in_a_row);
+    world->set_conditions({});
+    EXPECT_GE(decode(50)[Outcome::drafted], late_in_a_row < 3 ? 50 : 30);
+  }
+  EXPECT_EQ(census["connections"], 1);
+}
+
+TEST_F(LastingTroubles, AWorkerWithoutDeadlinesDraftsForAPromptThatFitsTheBulkDeadlineInItsFirstRound) {
+  start(4096, {.per_step = 20ms, .per_row = 100us, .knows_no_deadlines = true});
   // Neither a short prompt, whose time is nearly all fixed, nor a long one makes the client too careful.
   for (const std::uint32_t slot : {0, 1, 2, 3}) {
     admit(slot, slot % 2 == 0 ? 10 : 4000);
@@ -116,13 +143,25 @@ TEST_F(LastingTroubles, APromptThatFitsTheBulkDeadlineIsDraftedInItsFirstRound) 
 
 TEST_F(LastingTroubles, ASlowDrafterWithFourSlotsGetsOverALostConnectionAndALostWorker) {
   options.spec.geometry.max_rows = 512;
-  start(128, {.per_row = 1200us});
+  start(128, {.per_row = 1200us, .knows_no_deadlines = true});
   for (const std::uint32_t slot : {0, 1, 2, 3}) admit(slot, 127);
   EXPECT_GE(decode(50)[Outcome::drafted], 40);
   world->cut_connections();
   EXPECT_GE(decode(50)[Outcome::drafted], 48);
   world->reboot_silently();
   EXPECT_GE(decode(50)[Outcome::drafted], 45);
+}
+
+TEST_F(LastingTroubles, NoRoundWaitsForTheWindowsThatASlowDrafterLost) {
+  options.bulk_deadline = options.deadline;
+  options.spec.geometry.max_rows = 512;
+  start(128, {.per_row = 1200us});
+  for (const std::uint32_t slot : {0, 1, 2, 3}) admit(slot, 127);
+  decode(50);
+  world->reboot_silently();
+  // The four windows take 0.6 s, which is 30 rounds.
+  EXPECT_LE(decode(30).longest_wait, options.deadline + 1ms);
+  EXPECT_EQ(decode(20)[Outcome::drafted], 20);
 }
 
 TEST_F(LastingTroubles, NoRoundOutlastsTheOneDeadlineAndTheOthersKeepDrafting) {
@@ -140,6 +179,7 @@ TEST_F(LastingTroubles, NoRoundOutlastsTheOneDeadlineAndTheOthersKeepDrafting) {
 
 TEST_F(LastingTroubles, AShortPromptDoesNotWaitBehindALongOne) {
   options.spec.geometry.max_rows = 64;
+  options.ask_for_spec = {.max_rows = 64};
   start(4096, {});
   admit(0, 4000);
   decode(3);

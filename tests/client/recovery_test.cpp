@@ -79,7 +79,7 @@ TEST_F(Recovery, ALateReplyNeverReachesALaterRound) {
     expect_true_drafts(0, {end - 8, end});
   }
   EXPECT_EQ(counter("new_sessions"), 1);
-  EXPECT_EQ(counter("rehellos"), 2);
+  EXPECT_EQ(counter("rehellos"), 0);
 }
 
 TEST_F(Recovery, ADeadlineEndsASendThatCannotGoOn) {
@@ -188,18 +188,20 @@ TEST_F(Recovery, APartialWindowIsUsedAndResyncedOnlyIfTheClientHoldsMore) {
   EXPECT_EQ(wire().back(), "0: 12+8 new resync");
 }
 
-TEST_F(Recovery, TheBreakerSitsOut256RoundsAndThenProbesWithOne) {
+TEST_F(Recovery, TheBreakerSitsOutSomeRoundsAndTwiceAsManyAfterEachProbeThatFails) {
   start();
   begin_request(0);
   open_the_breaker();
-  const auto sit_out = [&] {
-    for (int round = 0; round < 256; ++round) ASSERT_EQ(draft(ask(0)).outcome, Outcome::breaker_open);
+  const auto sit_out = [&](int rounds) {
+    for (int round = 0; round < rounds; ++round) ASSERT_EQ(draft(ask(0)).outcome, Outcome::breaker_open);
   };
-  sit_out();
-  EXPECT_EQ(draft(ask(0)).outcome, Outcome::worker_error);
+  for (const int rounds : {8, 16, 32, 64, 128, 256}) {
+    sit_out(rounds);
+    EXPECT_EQ(draft(ask(0)).outcome, Outcome::worker_error);
+  }
   inject({});
-  sit_out();
-  EXPECT_EQ(wire().size(), 4);
+  sit_out(256);
+  EXPECT_EQ(wire().size(), 9);
   expect_true_drafts(0, {12, 20});
   expect_true_drafts(0, {12, 20});
 }
@@ -256,7 +258,7 @@ TEST_F(Recovery, AMismatchDisablesTheClientAndSaysWhy) {
 TEST(Backoff, DoublesFrom50MsTo2SWithJitterAndStartsAgainAfterASession) {
   struct Refusing : client::Network {
     std::vector<std::string> find_workers() override { return {"nowhere"}; }
-    transport::Dialed dial(const std::string& /*endpoint*/, Duration /*timeout*/) override {
+    transport::Dialed dial(const std::string& /*endpoint*/, MessageLimits /*limits*/, Duration /*timeout*/) override {
       throw std::runtime_error("refused");
     }
   } network;

@@ -248,6 +248,7 @@ TEST_F(Rounds, AllocateNothing) {
 
 TEST_F(Rounds, WindowsThatExceedTheRowLimitTakeTurns) {
   options.spec.geometry.max_rows = 12;
+  options.ask_for_spec = {.max_rows = 12};
   start();
   const std::array asks = {ask(0), ask(1), ask(2)};
   for (const Ask& one : asks) {

@@ -27,6 +27,7 @@ class SimulatedBackground : public client::Background, protected client::Network
   void send(transport::Link& /*link*/, Time /*deadline*/) override {}
   bool withdraw_send() override { return false; }
   [[nodiscard]] bool is_sending() const override { return false; }
+  [[nodiscard]] bool has_sent() const override { return !is_sending(); }
 
  protected:
   /// The connector's calls are answered at once, so `ready_at` stands for the time that a busy worker would take.

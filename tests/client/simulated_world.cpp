@@ -7,6 +7,16 @@ namespace dspark::test {
 using namespace std::chrono_literals;
 using transport::Progress;
 
+namespace {
+
+void strip_deadlines(MutableBytes message) {
+  constexpr std::size_t kExtensionsAt = sizeof(protocol::Header) + offsetof(protocol::Hello, extensions);
+  if (load<protocol::Header>(message).op != protocol::Op::hello) return;
+  store(message, kExtensionsAt, load<std::uint32_t>(message, kExtensionsAt) & ~protocol::kDeadlines);
+}
+
+}  // namespace
+
 /// Like RDMA it may take a call at once, and like TCP it may read the rows only when the background thread gets round
 /// to it.
 class SimulatedWorld::Link final : public transport::Link {
@@ -67,7 +77,7 @@ class SimulatedWorld::UnreliableDrafter final : public RestartingDrafter {
     inner_->step(batch);
     const Conditions& conditions = world_->conditions_;
     const bool drafts = std::ranges::any_of(batch.entries, [](const Entry& entry) { return entry.wanted > 0; });
-    world_->worker_busy_until_ = std::max(world_->worker_busy_until_, world_->now_) + conditions.per_step +
+    world_->worker_busy_until_ = world_->worker_time() + conditions.per_step +
                                  (drafts ? conditions.per_drafting_step : Duration{}) +
                                  conditions.per_row * (batch.rows.size() / batch.format.row_bytes());
     for (std::size_t i = 0; i < batch.entries.size(); ++i) {
@@ -89,7 +99,7 @@ SimulatedWorld::SimulatedWorld(const ClientOptions& options, std::uint64_t seed,
       census_(&census),
       drafter_(std::make_unique<UnreliableDrafter>(*this)) {
   set_log_level("off");
-  worker_ = std::make_unique<DirectWorker>(*drafter_);
+  worker_ = std::make_unique<DirectWorker>(*drafter_, 1, [this] { return worker_time(); });
 }
 
 bool SimulatedWorld::mishap(std::string_view name, std::int64_t one_in) {
@@ -103,7 +113,7 @@ Duration SimulatedWorld::transit_time(std::string_view name_if_late) {
 }
 
 void SimulatedWorld::restart_worker() {
-  worker_ = std::make_unique<DirectWorker>(*drafter_);
+  worker_ = std::make_unique<DirectWorker>(*drafter_, 1, [this] { return worker_time(); });
   ++worker_life_;
   worker_busy_until_ = {};
 }
@@ -130,11 +140,18 @@ void SimulatedWorld::advance(Duration span) {
     answer(hello);
   }
 
+  store_backlog();
   if (to_send_ != nullptr && now_ >= send_at_) std::exchange(to_send_, nullptr)->send_some(SIZE_MAX);
   while (!in_transit_.empty() && in_transit_.begin()->first <= now_) {
     deliver(in_transit_.extract(in_transit_.begin()).mapped());
   }
   connect_if_due(worker_busy_until_);
+}
+
+/// The worker goes on from where it was, since it has had the time between.
+void SimulatedWorld::store_backlog() {
+  for (is_catching_up_ = true; worker_->has_work() && worker_busy_until_ < now_;) worker_->take_turn();
+  is_catching_up_ = false;
 }
 
 void SimulatedWorld::reconnect(client::Session session, std::string_view why) {
@@ -147,10 +164,10 @@ void SimulatedWorld::send(transport::Link& link, Time /*deadline*/) {
   send_at_ = now_ + transit_time("send is late");
 }
 
-transport::Dialed SimulatedWorld::dial(const std::string& /*endpoint*/, Duration /*timeout*/) {
+transport::Dialed SimulatedWorld::dial(const std::string& /*endpoint*/, MessageLimits limits, Duration /*timeout*/) {
   if (now_ < worker_back_at_) throw std::runtime_error("refused");
   ++(*census_)["connections"];
-  return {std::make_unique<Link>(*this, client::link_shape(spec_.geometry, {}).limits), "simulated"};
+  return {std::make_unique<Link>(*this, limits), "simulated"};
 }
 
 void SimulatedWorld::carry(Request request) {
@@ -159,10 +176,12 @@ void SimulatedWorld::carry(Request request) {
   if (request.connection->worker_life != worker_life_ || mishap("request is cut", 300)) {
     request.connection->cut_at = now_;
   } else if (load<protocol::Header>(request.message).op != protocol::Op::step) {
+    if (conditions_.knows_no_deadlines) strip_deadlines(request.message);
     // The connector waits on the real clock, so its answer comes now or never.
     request.connection->reply = answer(request.message);
     if (!mishap("reply to HELLO is lost", 20)) request.connection->reply_at = now_;
-    if (conditions_.flaps) request.connection->cut_at = now_;
+    if (conditions_.flaps && load<protocol::Header>(request.message).op == protocol::Op::hello)
+      request.connection->cut_at = now_;
   } else {
     const auto rows = load<protocol::StepHead>(request.message, sizeof(protocol::Header)).row_count;
     in_transit_.emplace(now_ + transit_time("request is late") + rows * conditions_.link_per_row, std::move(request));
@@ -188,6 +207,7 @@ void SimulatedWorld::deliver(const Request& request) {
 
 SimulatedWorld::Message SimulatedWorld::answer(Bytes message) {
   if (mishap("request is refused", 500)) worker_->inject({.step = {Times::once, FrameStatus::capacity}});
+  worker_busy_until_ = worker_time();
   const Bytes reply = worker_->answer(message);
   return {reply.begin(), reply.end()};
 }

@@ -37,6 +37,8 @@ struct Conditions {
   bool flaps = false;
   /// Every entry that asks for drafts fails.
   bool cannot_draft = false;
+  /// As PLI Labs' worker.
+  bool knows_no_deadlines = false;
 };
 
 class SimulatedWorld final : public SimulatedBackground {
@@ -79,11 +81,15 @@ class SimulatedWorld final : public SimulatedBackground {
   bool mishap(std::string_view name, std::int64_t one_in);
   Duration transit_time(std::string_view name_if_late);
   std::vector<std::string> find_workers() override { return {"simulated"}; }
-  transport::Dialed dial(const std::string& endpoint, Duration timeout) override;
+  transport::Dialed dial(const std::string& endpoint, MessageLimits limits, Duration timeout) override;
   void carry(Request request);
   void deliver(const Request& request);
   Message answer(Bytes message);
   void restart_worker();
+  void store_backlog();
+  [[nodiscard]] Time worker_time() const {
+    return is_catching_up_ ? worker_busy_until_ : std::max(now_, worker_busy_until_);
+  }
   void damage(Message& reply);
 
   Spec spec_;
@@ -107,6 +113,7 @@ class SimulatedWorld final : public SimulatedBackground {
   std::uint64_t worker_life_ = 0;
   std::uint64_t connections_life_ = 0;
   Time worker_busy_until_;
+  bool is_catching_up_ = false;
   Time worker_back_at_;
   Time drafter_back_at_;
 };

@@ -27,8 +27,10 @@ enum class Bug { none, rewritten_rows_are_not_sent };
 bool is_slow(std::uint64_t seed) { return seed % 3 == 2; }
 
 Conditions conditions_for(std::uint64_t seed) {
-  if (!is_slow(seed)) return {};
-  return seed % 2 == 0 ? Conditions{.per_step = 3ms, .per_row = 1ms} : Conditions{.link_per_row = 1ms};
+  Conditions conditions{.knows_no_deadlines = seed % 4 == 3};
+  if (is_slow(seed) && seed % 2 == 0) return {.per_step = 3ms, .per_row = 1ms, .knows_no_deadlines = seed % 8 == 4};
+  if (is_slow(seed)) conditions.link_per_row = 1ms;
+  return conditions;
 }
 
 /// Rows of 6 bytes straddle the end of a ring, and the smaller row limits force resyncs to come in pieces.
@@ -48,6 +50,7 @@ ClientOptions options_for(std::uint64_t seed) {
           .mode = seed % 6 == 0 ? Mode::sampled : Mode::greedy,
           .want_margins = seed % 6 == 1,
           .bulk_deadline = is_slow(seed) ? 50ms : 500ms,
+          .ask_for_spec = PartialSpec{.max_rows = seed % 7 < 3 ? std::optional(geometry.max_rows) : std::nullopt},
           .take_over = true};
 }
 

@@ -52,8 +52,8 @@ class Case {
     entries_[1].sample = 1;
   }
 
-  Batch batch() {
-    return {1, true, entries_, Bytes(rows_).subspan(1), {ids_, confidences_, margins_, support_, q_, failed_}};
+  Batch batch(RowFormat format) {
+    return {1, true, entries_, Bytes(rows_).subspan(1), {ids_, confidences_, margins_, support_, q_, failed_}, format};
   }
 
  private:
@@ -89,7 +89,7 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
       const std::string key = name.substr(0, name.find('.'));
       SCOPED_TRACE(key + " on " + options.instruction_set);
       Case inputs(tensors, key, geometry);
-      const Batch batch = inputs.batch();
+      const Batch batch = inputs.batch(RowFormat::of(geometry));
       const std::uint64_t before_step = test::allocations_on_this_thread();
       drafter->step(batch);
       EXPECT_EQ(test::allocations_on_this_thread(), before_step);

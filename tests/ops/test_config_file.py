@@ -106,7 +106,7 @@ def test_the_other_commands_take_the_workers_file(path, tmp_path):
         for command in ("probe --hello", "bench --rounds=2 --shapes=1x1", "hammer --rounds=1", "inspect", "doctor"):
             done = run(*command.split(), "--config", path)
             assert done.returncode == 0, done.stderr
-    assert "a worker locks 80." in done.stdout
+    assert "a worker locks 89." in done.stdout
 
     path.write_text(settings + "rdma = require\n")
     assert run("doctor", "--config", path).returncode == 1

@@ -56,7 +56,7 @@ def test_no_device_is_a_failure_if_an_address_is_to_serve_rdma(doctor, address):
 def test_memlock_gives_the_need_the_limit_and_the_settings(doctor):
     _, findings = doctor("--max-connections", "2", prefix=["prlimit", "--memlock=65536"])
     assert findings["memlock"]["verdict"] == "warn"
-    for part in ("32.1 MiB must be locked", "the limit is 0.1 MiB", "LimitMEMLOCK=infinity", "--ulimit memlock=-1"):
+    for part in ("62.1 MiB must be locked", "the limit is 0.1 MiB", "LimitMEMLOCK=infinity", "--ulimit memlock=-1"):
         assert part in findings["memlock"]["fix"]
 
 
@@ -69,8 +69,8 @@ def test_io_uring_that_is_forbidden(doctor):
 @pytest.mark.parametrize(
     ("subject", "sys_files", "fix"),
     [
-        ("huge pages", {HUGE_PAGES: "32", SHARED_HUGE_PAGES: "always never [deny]"}, "sysctl vm.nr_hugepages=33"),
-        ("huge pages", {HUGE_PAGES: "33", SHARED_HUGE_PAGES: "always never [deny]"}, ""),
+        ("huge pages", {HUGE_PAGES: "47", SHARED_HUGE_PAGES: "always never [deny]"}, "sysctl vm.nr_hugepages=48"),
+        ("huge pages", {HUGE_PAGES: "48", SHARED_HUGE_PAGES: "always never [deny]"}, ""),
         ("huge pages", {HUGE_PAGES: "0", SHARED_HUGE_PAGES: "always advise [never]"}, ""),
         ("CPU governor", {GOVERNOR: "powersave"}, "cpupower frequency-set --governor performance"),
         ("CPU governor", {GOVERNOR: "performance"}, ""),

@@ -100,7 +100,7 @@ class Codec : public testing::TestWithParam<unsigned> {
 
 TEST_P(Codec, ARequestComesBackAsWrittenWithItsRowsInPlace) {
   const auto body = make_request();
-  ASSERT_EQ(parse_step(body, geometry, {sampled, true}, parsed_step), FrameStatus::ok);
+  ASSERT_EQ(parse_step(body, geometry, {sampled, true, geometry.row_bytes()}, parsed_step), FrameStatus::ok);
   EXPECT_TRUE(same_bytes(bytes_of(parsed_step.head), bytes_of(step.head)));
   EXPECT_TRUE(same_bytes<StepEntry>(parsed_step.entries, step.entries));
   EXPECT_TRUE(!sampled || same_bytes<SampleRecord>(parsed_step.records, step.records));
@@ -111,13 +111,14 @@ TEST_P(Codec, ARequestComesBackAsWrittenWithItsRowsInPlace) {
 
 TEST_P(Codec, ARequestOfAnyOtherLengthOrModeIsMalformed) {
   auto body = make_request();
-  EXPECT_EQ(parse_step(body, geometry, {!sampled, true}, parsed_step), FrameStatus::malformed);
+  EXPECT_EQ(parse_step(body, geometry, {!sampled, true, geometry.row_bytes()}, parsed_step), FrameStatus::malformed);
   for (std::size_t size = 0; size < body.size(); ++size) {
-    ASSERT_EQ(parse_step(Bytes(body).first(size), geometry, {sampled, true}, parsed_step), FrameStatus::malformed)
+    ASSERT_EQ(parse_step(Bytes(body).first(size), geometry, {sampled, true, geometry.row_bytes()}, parsed_step),
+              FrameStatus::malformed)
         << size;
   }
   body.emplace_back();
-  EXPECT_EQ(parse_step(body, geometry, {sampled, true}, parsed_step), FrameStatus::malformed);
+  EXPECT_EQ(parse_step(body, geometry, {sampled, true, geometry.row_bytes()}, parsed_step), FrameStatus::malformed);
 }
 
 TEST_P(Codec, AReplyComesBackAsWritten) {

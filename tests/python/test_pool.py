@@ -204,11 +204,12 @@ def test_a_batch_that_one_engine_spoils_is_run_again_for_each():
     assert [len(batch) for batch in drafter.batches] == [1, 3, 1, 1, 1]
 
 
-def test_a_long_prompt_is_stored_in_pieces_and_waits_for_short_steps():
+def test_a_prompt_is_stored_in_pieces_and_its_newest_row_comes_with_its_drafts():
     drafter = Recording(reads_step_ids=False)
     assert pile_up(drafter, [(1, 1), (2, 400), (3, 1)]) == ["drafted"] * 3
-    _, short, *pieces = (batch[0] for batch in drafter.batches)
-    assert short[0] == 3 and len(pieces) > 1 and sum(rows for _, rows, _ in pieces) == 400
+    entries = [entry for batch in drafter.batches for entry in batch]
+    assert len(entries) > 3 and sum(rows for _, rows, _ in entries) == 402
+    assert all(rows > 0 for _, rows, _ in entries)
 
 
 def test_seeded_steps_are_merged_whatever_the_drafter_reads():

@@ -1,7 +1,5 @@
-// The real dispatcher with no thread and no network, for the simulators and the fuzzer.
+// The real dispatcher with no thread and no network, for the simulators, the fuzzer and a benchmark.
 #pragma once
-
-#include <deque>
 
 #include "dspark/transport.hpp"
 #include "worker/dispatcher.hpp"
@@ -27,8 +25,9 @@ class DirectWorker final : private Transport {
         clock_(std::move(clock)),
         figures_(max_engines),
         health_(drafter, {}),
-        staging_(geometry_.max_rows * geometry_.row_bytes()),
-        dispatcher_(drafter, *this, figures_, health_, "direct", {}, staging_, clock_) {}
+        sizes_(drafter.spec(), max_engines),
+        memory_(sizes_.rows_bytes()),
+        dispatcher_(drafter, *this, figures_, health_, "direct", {}, memory_, clock_) {}
   DirectWorker(const DirectWorker&) = delete;
   DirectWorker& operator=(const DirectWorker&) = delete;
   ~DirectWorker() override {
@@ -48,11 +47,11 @@ class DirectWorker final : private Transport {
     dispatcher_.publish();
     dispatcher_.handle(request);
   }
-  [[nodiscard]] bool has_work() const { return !unread_.empty() || dispatcher_.has_steps(); }
+  [[nodiscard]] bool has_work() const { return !unread_.empty() || dispatcher_.has_work(); }
   /// One pass of the data thread's loop.
   void take_turn() {
-    if (const auto request = dispatcher_.has_steps() ? std::nullopt : poll()) dispatcher_.handle(*request);
-    if (dispatcher_.has_steps()) dispatcher_.take_turn();
+    if (const auto request = dispatcher_.has_work() ? std::nullopt : poll()) dispatcher_.handle(*request);
+    if (dispatcher_.has_work()) dispatcher_.take_turn();
     dispatcher_.publish();
   }
 
@@ -76,7 +75,7 @@ class DirectWorker final : private Transport {
   std::optional<Request> poll() override {
     if (unread_.empty()) return {};
     const Request request = unread_.front();
-    unread_.pop_front();
+    unread_.erase(unread_.begin());
     return request;
   }
   void send(ConnectionId id, std::size_t bytes) override {
@@ -93,9 +92,10 @@ class DirectWorker final : private Transport {
   TimeSource clock_;
   worker::Figures figures_;
   worker::DrafterHealth health_;
-  std::vector<std::byte> staging_;
+  worker::Sizes sizes_;
+  std::vector<std::byte> memory_;
   std::vector<std::shared_ptr<Wire>> wires_;
-  std::deque<Request> unread_;
+  std::vector<Request> unread_;
   worker::Dispatcher dispatcher_;
 };
 

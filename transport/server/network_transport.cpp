@@ -127,7 +127,7 @@ void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
     }
   }
   if (!locked && !(lock_in_memory(arena.bytes) && lock_in_memory(reply_buffers_.bytes()))) {
-    log::warn("the buffers may be swapped out: {}", memlock_advice(locked_bytes(limits, handover_.seats)));
+    log::warn("the buffers may be swapped out: {}", memlock_advice(arena.bytes.size() + reply_buffers_.bytes().size()));
   }
   admission_.emplace(Admission::Setup{service_, limits, allow_, key_, std::move(listeners), std::move(seats),
                                       &handover_, &acceptors_});

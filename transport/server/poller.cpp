@@ -1,6 +1,7 @@
 #include "transport/server/poller.hpp"
 
 #include <algorithm>
+#include <thread>
 
 namespace dspark::transport {
 namespace {
@@ -44,17 +45,24 @@ std::optional<Request> Poller::receive() {
 }
 
 std::optional<Request> Poller::poll() {
-  // A large request takes many reads. It gets a few, and the rest after the next turn of the drafter.
-  constexpr int kMaxPasses = 16;
-  for (int pass = 0; pass < kMaxPasses; ++pass) {
-    now_ = Clock::now();
+  // A large request takes many reads, and its sender may have to be woken for each. While it keeps coming it is waited
+  // for, since otherwise only one buffer of it would arrive for each batch of the drafter.
+  constexpr Duration kLongestGap = 300us, kLongestWait = 4ms;
+  now_ = Clock::now();
+  for (const Time give_up_at = now_ + kLongestWait; now_ < give_up_at; now_ = Clock::now()) {
     begin_pass();
     make_room();
     retire_ended();
     take_newcomers();
     Incoming incoming;
     const Activity activity = poll_all(incoming);
-    if (activity == Activity::none) break;
+    if (activity == Activity::none) {
+      const auto is_arriving = [&](const Seated& each) {
+        return !each.asked_at && now_ < each.active_at + kLongestGap && each.connection->mid_frame();
+      };
+      if (std::ranges::none_of(seated_, is_arriving)) break;
+      std::this_thread::yield();
+    }
     if (activity != Activity::request) continue;
     if (std::optional<Request> request = take_request(incoming)) return request;
   }

@@ -48,7 +48,7 @@ std::string to_line(const Report& report) {
   json object = {{"event", kEventNames.at(static_cast<std::size_t>(report.event))}, {"generation", report.generation}};
   if (report.event == Report::Event::ready) {
     object.update(protocol::offer_to_json(report.offer));
-    object.erase("max_engines");
+    for (const char* key : {"max_engines", "request_bytes"}) object.erase(key);
     object["many_slots"] = true;
     object["reads_step_ids"] = report.reads_step_ids;
   }

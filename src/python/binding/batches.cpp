@@ -35,7 +35,8 @@ void append_batch(PythonClient& self, const Array<const std::uint8_t>& rows, con
 }
 
 std::vector<Ask> asks_in(const Table& table) {
-  constexpr std::size_t kSlots = 0, kAnchorTokens = 1, kWanted = 2, kVerified = 3, kSample = 4, kSeeds = 5;
+  constexpr std::size_t kSlots = 0, kAnchorTokens = 1, kWanted = 2, kVerified = 3, kSample = 4, kAwaited = 5,
+                        kSeeds = 6;
   std::vector<Ask> asks(table.shape(1));
   for (std::size_t i = 0; i < asks.size(); ++i) {
     const auto anchor = narrowed<std::int32_t>(table(kAnchorTokens, i), "anchor_tokens");
@@ -44,7 +45,8 @@ std::vector<Ask> asks_in(const Table& table) {
                narrowed<std::uint8_t>(table(kWanted, i), "wanted"),
                narrowed<std::uint8_t>(table(kVerified, i), "verified"),
                table(kSample, i) != 0,
-               table.shape(0) > kSeeds ? std::optional(table(kSeeds, i)) : std::nullopt};
+               table.shape(0) > kSeeds ? std::optional(table(kSeeds, i)) : std::nullopt,
+               table(kAwaited, i) != 0};
   }
   return asks;
 }

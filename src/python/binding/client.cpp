@@ -49,7 +49,8 @@ std::vector<Ask> asks_of(const nb::iterable& given) {
                     whole<std::uint8_t>(ask.attr("wanted"), "wanted"),
                     whole<std::uint8_t>(ask.attr("verified"), "verified"),
                     static_cast<bool>(nb::bool_(ask.attr("sample"))),
-                    seed.is_none() ? std::nullopt : std::optional(whole<std::int64_t>(seed, "seed"))});
+                    seed.is_none() ? std::nullopt : std::optional(whole<std::int64_t>(seed, "seed")),
+                    static_cast<bool>(nb::bool_(ask.attr("awaited")))});
   }
   return asks;
 }
@@ -172,8 +173,11 @@ void bind_client(nb::module_& module) {
   nb::class_<client::BackgroundThread>(module, "OfferFetcher")
       .def("__init__",
            [](client::BackgroundThread* self, nb::handle endpoint, nb::handle key_file) {
-             new (self) client::BackgroundThread(
-                 {.endpoint = text_of(endpoint, "endpoint"), .key_file = text_of(key_file, "key_file")});
+             // Member by member: GCC 12 frees a string twice if a designated initializer throws.
+             ClientOptions options;
+             options.endpoint = text_of(endpoint, "endpoint");
+             options.key_file = text_of(key_file, "key_file");
+             new (self) client::BackgroundThread(options);
              self->seek_offer();
            })
       .def("wait", wait_for_offer);

@@ -52,6 +52,7 @@ class Ask(NamedTuple):
     verified: int = 0
     sample: bool = False
     seed: int | None = None
+    awaited: bool = False
 
 
 class Drafts(NamedTuple):
@@ -283,11 +284,12 @@ class Client:
         verified: ArrayLike = 0,
         sample: ArrayLike = False,
         seeds: ArrayLike | None = None,
+        awaited: ArrayLike = False,
     ) -> BatchDrafts:
         """`draft`, with the fields of the asks as arrays or one value for all. An anchor token of -1 only stores."""
         seeded = {} if seeds is None else {"seeds": seeds}
         table = _table(
-            slots=slots, anchor_tokens=anchor_tokens, wanted=wanted, verified=verified, sample=sample, **seeded
+            slots=slots, anchor_tokens=anchor_tokens, wanted=wanted, verified=verified, sample=sample, awaited=awaited, **seeded
         )
         count, num_spec = table.shape[1], self.spec.geometry.num_spec
         distributions = (count, num_spec if self.sampled else 0, SUPPORT_SIZE)

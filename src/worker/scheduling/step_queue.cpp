@@ -3,126 +3,123 @@
 namespace dspark::worker {
 namespace {
 
+using std::chrono::milliseconds;
+
 std::uint32_t clamped_us(Duration span) {
   return static_cast<std::uint32_t>(std::min<std::int64_t>(whole_us(span), std::numeric_limits<std::uint32_t>::max()));
 }
 
 }  // namespace
 
-StepQueue::StepQueue(const Parts& parts, const Geometry& geometry, MutableBytes staging)
-    : parts_(parts), batcher_(geometry, staging) {
-  steps_.reserve(kMaxEngines);
-  group_.reserve(kMaxEngines);
-  works_.reserve(kMaxEngines);
+StepQueue::StepQueue(const Parts& parts, const Geometry& geometry, const Workload::Memory& memory)
+    : parts_(parts),
+      scheduler_(geometry, parts.figures->engines.size(), memory),
+      callers_(parts.figures->engines.size()) {}
+
+Company StepQueue::company() const {
+  Duration deadline = Duration::max();
+  for (const Engine& engine : parts_.sessions->engines()) {
+    if (engine.holder != 0) deadline = std::min(deadline, callers_[engine.place].decode_deadline);
+  }
+  return {parts_.sessions->connected_count(), deadline == Duration::max() ? Company::kUsualDeadline : deadline,
+          parts_.drafter->reads_step_ids()};
 }
 
 void StepQueue::add(Engine& engine, const Request& request, const protocol::SlotSet& reset_slots, Time received) {
-  const StateMachine::Session session = engine.machine.session().value_or(StateMachine::Session{});
+  StateMachine& machine = engine.machine;
+  const StateMachine::Session session = machine.session().value_or(StateMachine::Session{});
+  Caller& caller = callers_[engine.place];
+  Job job{.place = engine.place,
+          .settings = session.settings,
+          .batch = machine.batch(),
+          .entries = machine.batch_entries(),
+          .sent = received};
+  caller.late_after = kNever;
+  if (session.has(protocol::kDeadlines)) {
+    const protocol::StepHead& head = machine.step().head;
+    const Duration deadline = milliseconds{head.deadline_ms};
+    job.sent = caller.clock.sent_at(head.sent_us, received);
+    // The last tenth is for batches that take longer than predicted.
+    job.due = job.sent + deadline * 9 / 10;
+    job.awaited = machine.awaited_entries();
+    caller.late_after = job.sent + deadline;
+    caller.decode_deadline = milliseconds{head.decode_deadline_ms};
+  }
+  // Of its delay, the part during which the drafter kept this thread from reading it is the worker's.
+  caller.arrived = received - std::clamp(busy_until_ - job.sent, Duration{}, received - job.sent);
+  caller.engine = &engine;
+  caller.connection = request.connection;
+  caller.reply = request.reply;
+  caller.pooled = protocol::is_pooled(session.extensions);
   engine.in_step = true;
   engine.figures->steps.add();
-  steps_.push_back({.engine = &engine,
-                    .connection = request.connection,
-                    .reply = request.reply,
-                    .settings = session.settings,
-                    .pooled = protocol::is_pooled(session.extensions),
-                    .received = received,
-                    .work = {engine.machine.batch(), engine.machine.batch_entries()},
-                    .threw = !parts_.drafter->reset(reset_slots, received)});
+  job.threw = !reset(reset_slots, received);
+  if (job.threw) parts_.health->step_ended(DrafterHealth::StepResult::threw);
+  scheduler_.add(job, company());
 }
 
-void StepQueue::fail_all() {
-  for (Waiting& step : steps_) step.threw = true;
+bool StepQueue::reset(const protocol::SlotSet& slots, Time now) {
+  scheduler_.forget(slots);
+  return parts_.drafter->reset(slots, now);
 }
 
-void StepQueue::take_turn(bool others_may_come) {
-  for (Waiting& step : steps_) step.cut_up = others_may_come && !step.threw && batcher_.is_long(step.work);
-  for (std::size_t index = 0; index < steps_.size(); ++index) {
-    if (steps_[index].engine != nullptr && !steps_[index].cut_up) run_merged_batch(index);
-  }
-  std::erase_if(steps_, [](const Waiting& step) { return step.engine == nullptr; });
-  // The oldest goes on until it is done, since sharing the time would only make all of them late.
-  if (!steps_.empty()) store_piece(steps_.front());
+void StepQueue::start_over(const Engine& engine, const protocol::SlotSet& reset_slots) {
+  callers_[engine.place].clock = {};
+  callers_[engine.place].decode_deadline = Company::kUsualDeadline;
+  scheduler_.forget(reset_slots);
+  if (engine.machine.session()) scheduler_.drop_backlog(engine.machine.assigned_slots());
 }
 
-void StepQueue::run_merged_batch(std::size_t first) {
-  Waiting& leader = steps_[first];
-  const SessionSettings& settings = leader.settings;
-  const bool sampled = settings.mode == Mode::sampled;
-  group_.assign(1, &leader);
-  if (steps_.size() > 1 && !leader.threw) {
-    std::uint32_t rows = leader.work.row_count();
-    for (Waiting& step : std::span(steps_).subspan(first + 1)) {
-      if (step.engine == nullptr || step.cut_up || step.threw || step.settings != settings) continue;
-      if (step.work.batch.format != leader.work.batch.format) continue;
-      if (sampled && !parts_.drafter->reads_step_ids() && step.work.batch.step_id != leader.work.batch.step_id)
-        continue;
-      if (!batcher_.can_merge(rows + step.work.row_count())) continue;
-      rows += step.work.row_count();
-      group_.push_back(&step);
-    }
-  }
+void StepQueue::take_turn() {
+  const Company present = company();
+  now_ = (*parts_.clock)();
+  const Scheduler::Turn turn = scheduler_.plan(now_, present);
+  const bool threw = turn.batch != nullptr && !run(turn, present);
+  Tally tally;
+  while (const Job* job = scheduler_.take_ready(now_, present)) answer(*job, tally);
 
-  bool merged = false;
-  if (group_.size() > 1) {
-    works_.clear();
-    for (Waiting* step : group_) works_.push_back(&step->work);
-    merged = run(batcher_.merge(works_, sampled), settings, group_);
-  }
-  if (merged) {
-    batcher_.split_results(works_, sampled);
-    parts_.figures->merged_steps.add(group_.size());
-  }
-  // If a merged batch threw, each runs again alone, so that only the one at fault fails. Storing rows twice is
-  // harmless.
-  for (Waiting* const& step : group_) {
-    if (step->threw) now_ = Clock::now();
-    if (!merged && !step->threw) step->threw = !run(step->work.batch, settings, {&step, 1});
-    answer(*step);
+  // One batch is one success or failure, however many engines it touched.
+  using Result = DrafterHealth::StepResult;
+  if (threw) {
+    if (!turn.is_rerun) parts_.health->step_ended(Result::threw);
+  } else if (turn.batch != nullptr && tally.served + tally.failed > 0) {
+    parts_.health->step_ended(tally.served > 0 ? Result::some_entry_served : Result::every_entry_failed);
   }
 }
 
-bool StepQueue::run(const Batch& batch, const SessionSettings& settings, std::span<Waiting* const> steps) {
-  const Time began = Clock::now();
-  const bool succeeded = parts_.drafter->step(batch, settings, parts_.injector->delay() ? Clock::now() : began);
-  now_ = Clock::now();
-  for (Waiting* step : steps) step->drafter_time += now_ - began;
+bool StepQueue::run(const Scheduler::Turn& turn, const Company& present) {
+  const Time began = now_;
+  const bool was_delayed = turn.job_count > 0 && parts_.injector->delay();
+  const bool succeeded = parts_.drafter->step(*turn.batch, turn.settings, was_delayed ? (*parts_.clock)() : began);
+  busy_until_ = now_ = (*parts_.clock)();
+  scheduler_.finish(!succeeded, now_ - began, now_, present);
+  if (succeeded && turn.job_count > 1) parts_.figures->merged_steps.add(turn.job_count);
+  if (!succeeded && turn.job_count == 0) parts_.drafter->check_health();
   return succeeded;
 }
 
-void StepQueue::store_piece(Waiting& step) {
-  const Time began = Clock::now();
-  step.threw =
-      !parts_.drafter->step(batcher_.cut_piece(step.work, step.settings.mode == Mode::sampled), step.settings, began);
-  const Duration took = Clock::now() - began;
-  step.drafter_time += took;
-  batcher_.finish_piece(step.work, took);
-}
-
-void StepQueue::answer(Waiting& step) {
-  Engine& engine = *std::exchange(step.engine, nullptr);
-  const Batch& batch = step.work.batch;
-  step.work.failed.for_each([&](std::uint32_t index) { batch.results.failed[index] = 1; });
-  const StateMachine::Timing timing{clamped_us(step.drafter_time), clamped_us(now_ - step.received)};
-  const StateMachine::Finished finished = engine.machine.finish(step.threw, timing, step.reply);
+void StepQueue::answer(const Job& job, Tally& tally) {
+  const Caller& caller = callers_[job.place];
+  Engine& engine = *caller.engine;
+  job.failed.for_each([&](std::uint32_t index) { job.batch.results.failed[index] = 1; });
+  const StateMachine::Timing timing{clamped_us(job.drafter_time), clamped_us(now_ - caller.arrived)};
+  const StateMachine::Finished finished = engine.machine.finish(job.threw, job.open, timing, caller.reply);
   engine.in_step = false;
   parts_.figures->worker_us.record(timing.total_us);
+  if (now_ > caller.late_after) engine.figures->late_rounds.add();
+  if (job.was_shed) engine.figures->shed_rounds.add();
 
-  if (!batch.entries.empty()) {
-    using Result = DrafterHealth::StepResult;
-    const bool served = finished.failed_entries < batch.entries.size();
-    parts_.health->step_ended(step.threw ? Result::threw
-                              : served   ? Result::some_entry_served
-                                         : Result::every_entry_failed);
-  }
+  tally.served += finished.served_entries;
   if (finished.failed_entries > 0) {
-    if (!step.threw) log_("an entry was answered INTERNAL: {}", finished.fault);
-    parts_.drafter->check_health();
-    parts_.drafter->reset(finished.reset_slots, Clock::now());
+    if (!job.threw) log_("an entry was answered INTERNAL: {}", finished.fault);
+    if (tally.failed == 0) parts_.drafter->check_health();
+    reset(finished.reset_slots, (*parts_.clock)());
+    tally.failed += finished.failed_entries;
   }
-  if (step.pooled && parts_.sessions->is_draining())
-    store(step.reply, offsetof(protocol::Header, flags), protocol::kDraining);
-  const std::optional<std::size_t> bytes = parts_.injector->tamper(engine.machine, step.reply, finished.reply_bytes);
-  bytes ? parts_.transport->send(step.connection, *bytes) : parts_.transport->close(step.connection);
+  if (caller.pooled && parts_.sessions->is_draining())
+    store(caller.reply, offsetof(protocol::Header, flags), protocol::kDraining);
+  const std::optional<std::size_t> bytes = parts_.injector->tamper(engine.machine, caller.reply, finished.reply_bytes);
+  bytes ? parts_.transport->send(caller.connection, *bytes) : parts_.transport->close(caller.connection);
   if (!log::is_debug()) return;
   const protocol::StepHead& head = engine.machine.step().head;
   log::debug("step {} of \"{}\": {} entries, {} rows, {} failed; {} us in the drafter, {} us in all", head.step_id,

@@ -2,15 +2,13 @@
 
 #include "worker/health/guarded_drafter.hpp"
 #include "worker/injector.hpp"
-#include "worker/scheduling/batcher.hpp"
+#include "worker/scheduling/client_clock.hpp"
+#include "worker/scheduling/scheduler.hpp"
 #include "worker/sessions/sessions.hpp"
 
 namespace dspark::worker {
 
-/// The steps that have been accepted and not yet answered: at most one for each engine.
-///
-/// Each turn serves all the short ones, in as few batches as can be, and then one piece of a long one. So nobody waits
-/// for a batch to fill, or for more than a piece of another engine's prompt.
+/// Does what the scheduler decides: runs its batches in the drafter, and answers the steps that are ready.
 class StepQueue {
  public:
   struct Parts {
@@ -19,48 +17,54 @@ class StepQueue {
     Transport* transport = nullptr;
     Injector* injector = nullptr;
     Figures* figures = nullptr;
-    const Sessions* sessions = nullptr;
+    Sessions* sessions = nullptr;
+    const TimeSource* clock = nullptr;
   };
 
-  StepQueue(const Parts& parts, const Geometry& geometry, MutableBytes staging);
+  StepQueue(const Parts& parts, const Geometry& geometry, const Workload::Memory& memory);
 
   /// Takes the step that the engine's state machine has begun.
   void add(Engine& engine, const Request& request, const protocol::SlotSet& reset_slots, Time received);
-  [[nodiscard]] bool empty() const { return steps_.empty(); }
-  /// Long steps are cut up only if `others_may_come`.
-  void take_turn(bool others_may_come);
-  /// The drafter has restarted, and lost what it had stored of them.
-  void fail_all();
+  [[nodiscard]] bool has_work() const { return scheduler_.has_work(); }
+  /// At most one batch.
+  void take_turn();
+
+  /// Has the drafter forget the slots, and drops what waits for them. False if it threw.
+  bool reset(const protocol::SlotSet& slots, Time now);
+  /// The engine has said HELLO, with these slots to be reset, or has lost its connection.
+  void start_over(const Engine& engine, const protocol::SlotSet& reset_slots = {});
+  /// The drafter has restarted, and lost what it had stored.
+  void fail_all() { scheduler_.fail_all(); }
 
  private:
-  struct Waiting {
-    /// Null once it has been answered.
+  /// What is kept for each engine's place.
+  struct Caller {
     Engine* engine = nullptr;
     ConnectionId connection = 0;
     MutableBytes reply;
-    SessionSettings settings;
     bool pooled = false;
-    Time received;
-    Work work;
-    Duration drafter_time = {};
-    /// The drafter failed it as a whole.
-    bool threw = false;
-    bool cut_up = false;
+    /// When its step reached this machine, as far as can be told.
+    Time arrived;
+    Time late_after = kNever;
+    ClientClock clock;
+    Duration decode_deadline = Company::kUsualDeadline;
+  };
+  struct Tally {
+    std::size_t served = 0;
+    std::size_t failed = 0;
   };
 
-  void run_merged_batch(std::size_t first);
-  bool run(const Batch& batch, const SessionSettings& settings, std::span<Waiting* const> steps);
-  void store_piece(Waiting& step);
-  void answer(Waiting& step);
+  [[nodiscard]] Company company() const;
+  /// False if the drafter threw.
+  bool run(const Scheduler::Turn& turn, const Company& present);
+  void answer(const Job& job, Tally& tally);
 
   Parts parts_;
-  Batcher batcher_;
-  std::vector<Waiting> steps_;
-  /// The steps of one batch, and their work.
-  std::vector<Waiting*> group_;
-  std::vector<Work*> works_;
-  /// When the drafter last returned.
+  Scheduler scheduler_;
+  std::vector<Caller> callers_;
+  /// The last reading of the clock, and when the drafter last returned.
   Time now_;
+  Time busy_until_;
   log::Limited log_{log::Level::error};
 };
 

@@ -16,7 +16,8 @@ bool has_left(const Engine& engine, Time now) {
 
 Engines::Engines(const protocol::Offer& offer, std::string_view name, Figures& figures)
     : dummy_{{offer, name, figures.counters}} {
-  for (EngineFigures& each : figures.engines) places_.push_back({{offer, name, figures.counters}, &each});
+  for (EngineFigures& each : figures.engines)
+    places_.push_back({{offer, name, figures.counters}, static_cast<std::uint32_t>(places_.size()), &each});
 }
 
 Engine& Engines::of_session(std::uint32_t session) {

@@ -13,6 +13,7 @@ inline constexpr std::uint32_t kMaxEngines = 64;
 /// A place for one engine. It is free while its state machine has no session.
 struct Engine {
   StateMachine machine;
+  std::uint32_t place = 0;
   EngineFigures* figures = nullptr;
   /// The connection that last spoke in its session, while that is open.
   ConnectionId holder = 0;

@@ -76,12 +76,14 @@ void Sessions::end(Engine& engine, Time now) {
   update_figures();
 }
 
-void Sessions::drop_closed_holders(const TimeSource& clock) {
+const Engine* Sessions::drop_closed_holder(const TimeSource& clock) {
   for (Engine& engine : engines_) {
     if (engine.holder == 0 || transport_->is_open(engine.holder)) continue;
     drop_holder(engine, clock());
     update_figures();
+    return &engine;
   }
+  return nullptr;
 }
 
 void Sessions::drop_holder(Engine& engine, Time now) {

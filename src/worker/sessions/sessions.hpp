@@ -27,7 +27,8 @@ class Sessions {
   /// For each message that was accepted in the engine's session.
   void note_holder(Engine& engine, const Request& request, const protocol::Message& message, Time now);
   void end(Engine& engine, Time now);
-  void drop_closed_holders(const TimeSource& clock);
+  /// An engine whose connection has closed since the last call, or null.
+  const Engine* drop_closed_holder(const TimeSource& clock);
 
   /// Any thread may call these two.
   void drain() { draining_ = true; }

@@ -113,7 +113,9 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   counters_->step_frames.add();
   const bool sampled = session_->settings.mode == Mode::sampled;
   const FrameStatus status = protocol::parse_step(
-      body, geometry_, {sampled, session_->has(protocol::kReleases), session_->format.row_bytes()}, step_);
+      body, geometry_,
+      {sampled, session_->has(protocol::kReleases), session_->format.row_bytes(), !session_->has(protocol::kDeadlines)},
+      step_);
   if (status != FrameStatus::ok) return status;
   counters_->steps.add();
   counters_->rows.add(step_.head.row_count);
@@ -133,6 +135,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   // Drafters mix the step id into their draws, so they are given none where a draw must not depend on it.
   const std::uint64_t step_id = sampled && session_->has(protocol::kSeededDraws) ? 0 : step_.head.step_id;
   batch_ = {.step_id = step_id, .want_margins = margins, .rows = step_.rows, .format = session_->format};
+  awaited_ = {};
   std::uint32_t first_row = 0;
   for (std::size_t i = 0; i < step_.size(); ++i) {
     const protocol::StepEntry& entry = step_.entries[i];
@@ -197,14 +200,18 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
                              ? protocol::sampling_key(0, 0, 0, record.seed)
                              : protocol::sampling_key(request_.session, entry.slot, entry.generation, record.seed);
   }
+  if ((entry.flags & protocol::kAwaited) != 0) awaited_.insert(static_cast<std::uint32_t>(place));
   step_index_[place] = static_cast<std::uint8_t>(index);
   batch_.entries = std::span(batch_entries_).first(place + 1);
 }
 
-StateMachine::Finished StateMachine::finish(bool drafter_failed, Timing timing, MutableBytes reply) {
+StateMachine::Finished StateMachine::finish(bool drafter_failed, const protocol::SlotSet& deferred, Timing timing,
+                                            MutableBytes reply) {
   Finished finished;
   if (batch_.entries.size() < step_.size()) spread_results();
-  for (std::size_t i = 0; i < batch_.entries.size(); ++i) settle_entry(i, drafter_failed, finished);
+  for (std::uint32_t i = 0; i < batch_.entries.size(); ++i) {
+    deferred.contains(i) && !drafter_failed ? defer_entry(i) : settle_entry(i, drafter_failed, finished);
+  }
   if (finished.failed_entries > 0) counters_->internal_errors.add();
 
   reply_.head.work_us = timing.work_us;
@@ -220,6 +227,15 @@ void StateMachine::spread_results() {
     protocol::copy(reply_.drafts_of(i), reply_.drafts_of(step_index_[i]));
     protocol::clear(reply_.drafts_of(i));
   }
+}
+
+void StateMachine::defer_entry(std::size_t batch_index) {
+  const Entry& untaken = batch_entries_[batch_index];
+  const std::size_t index = step_index_[batch_index];
+  protocol::clear(reply_.drafts_of(index));
+  reply_.entries[index].status = EntryStatus::deferred;
+  reply_.entries[index].window_rows = static_cast<std::uint16_t>(step_.entries[index].row_count - untaken.row_count);
+  slots_[step_.entries[index].slot].range.end = untaken.first_pos;
 }
 
 [[gnu::always_inline]] inline void StateMachine::settle_entry(std::size_t batch_index, bool drafter_failed,
@@ -243,6 +259,7 @@ void StateMachine::spread_results() {
     counters_->failed_entries.add();
     return;
   }
+  ++finished.served_entries;
   protocol::clear_unwanted(drafts, wanted);
   answer.window_rows = static_cast<std::uint16_t>(entry.range.size());
   reply_.masks[index] = entry.sample;

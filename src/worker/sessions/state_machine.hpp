@@ -47,6 +47,7 @@ class StateMachine {
     protocol::SlotSet reset_slots;
     std::size_t failed_entries = 0;
     std::string_view fault;
+    std::size_t served_entries = 0;
   };
 
   StateMachine(protocol::Offer offer, std::string_view name, Counters& counters);
@@ -55,9 +56,12 @@ class StateMachine {
   /// With `drafter_restarting`, HELLO and STEP are answered INTERNAL and change nothing.
   Begun begin(const std::optional<protocol::Message>& message, MutableBytes reply, bool drafter_restarting = false);
   [[nodiscard]] const Batch& batch() const { return batch_; }
-  /// The batch's own. The caller may take rows off their fronts, once the drafter has stored them.
+  /// The batch's own. The caller may take rows off their fronts, once they are stored or kept.
   std::span<Entry> batch_entries() { return std::span(batch_entries_).first(batch_.entries.size()); }
-  Finished finish(bool drafter_failed, Timing timing, MutableBytes reply);
+  /// The indices of those that the engine insists on.
+  [[nodiscard]] const protocol::SlotSet& awaited_entries() const { return awaited_; }
+  /// `deferred` has the indices of those that were not served. The rows that are left in them were not taken.
+  Finished finish(bool drafter_failed, const protocol::SlotSet& deferred, Timing timing, MutableBytes reply);
 
   /// The drafter has restarted with this spec, of the same geometry. The session ends if it rested on the old one.
   void forget_windows(const Spec& spec, bool offers_projection);
@@ -102,6 +106,7 @@ class StateMachine {
   EntryStatus apply(const protocol::StepEntry& entry, protocol::SlotSet& reset_slots);
   void add_to_batch(std::size_t index, std::uint32_t first_row);
   void spread_results();
+  void defer_entry(std::size_t batch_index);
   void settle_entry(std::size_t batch_index, bool drafter_failed, Finished& finished);
   void count_refusal(protocol::Op op, FrameStatus status);
 
@@ -123,6 +128,7 @@ class StateMachine {
   protocol::StepRequest step_;
   protocol::StepReply reply_;
   Batch batch_;
+  protocol::SlotSet awaited_;
   std::array<Entry, kMaxExtendedSlots> batch_entries_;
   /// Where each entry of the batch is in the step, which may also have refused ones.
   std::array<std::uint8_t, kMaxExtendedSlots> step_index_{};

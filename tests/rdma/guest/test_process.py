@@ -118,7 +118,7 @@ def test_a_worker_that_forks_keeps_its_registered_memory():
 
 
 def test_a_low_memlock_limit_is_explained():
-    advice = r"3\d\.\d MiB must be locked in memory and the limit is 8.0 MiB.*LimitMEMLOCK=.*--ulimit memlock="
+    advice = r"6\d\.\d MiB must be locked in memory and the limit is 8.0 MiB.*LimitMEMLOCK=.*--ulimit memlock="
     serve = [DSPARKD, "serve", f"--listen={HOST}:0", f"--allow={HOST}", "--max-connections=2", "--rdma=require"]
     done = subprocess.run([*AS_NOBODY_WITH_8_MIB, *serve], capture_output=True, timeout=PATIENCE_S, check=False)
     assert done.returncode == 1
