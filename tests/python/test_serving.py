@@ -55,7 +55,7 @@ def test_the_harness_names_a_wrong_flag(flags, complaint):
     assert done.returncode != 0 and complaint in done.stderr
 
 
-def test_a_late_reply_costs_one_round_and_is_counted():
+def test_a_late_reply_keeps_the_connection_and_is_counted(capfd):
     drafter = Gated()
     drafter.go.set()
     with dsparkd.Worker(drafter, metrics="127.0.0.1:0") as worker, ExitStack() as stack:
@@ -64,7 +64,7 @@ def test_a_late_reply_costs_one_round_and_is_counted():
         assert client.draft([dsparkd.Ask(0, 1)])[0].outcome == "timeout"
         worker.inject()
         eventually(lambda: client.draft([dsparkd.Ask(0, 1)])[0].outcome == "drafted")
-        assert worker.stats()["hellos"] == 1
+        assert capfd.readouterr().err.count("connected to") == 1
         assert scrape(worker.metrics_port)['dsparkd_engine_late_rounds_total{engine="late"}'] == 1
 
 
