@@ -207,21 +207,35 @@ TEST_P(KernelsTest, AnInputThatIsNotFiniteSpoilsItsOwnRowOnly) {
 
 TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {
   constexpr std::size_t kQueries = 9;
-  constexpr std::size_t kKeys = 41;
+  constexpr std::size_t kKeys = 85;
+  constexpr std::size_t kBf16Keys = 41;
   for (const std::size_t width : {2U, 38U, 128U}) {
     const RowBuffer queries = random_rows(kQueries, width);
     const RowBuffer keys = random_rows(kKeys, width);
     const RowBuffer values = random_rows(kKeys, width);
-    const RowBuffer scratch(1, (kKeys + 2 * width) * kernels_.query_lanes);
+    const RowBuffer scratch(1, attention_scratch_floats(kKeys, width, kernels_.query_lanes));
     const RowBuffer output = random_rows(kQueries, width);
     const auto run = [&](std::size_t first, std::size_t count) {
-      return KeyRun{keys.slice(first, count), values.slice(first, count)};
+      return KeyRun::of(keys.slice(first, count), values.slice(first, count));
     };
+    // Rounds the rows in place too, so that the expected values start from the same numbers.
+    const auto narrowed = [&](const RowBuffer& rows) {
+      std::vector<std::uint16_t> bits;
+      for (std::size_t i = 0; i < kBf16Keys * width; ++i) {
+        float& value = rows[i / width][i % width];
+        value = from_bf16(bits.emplace_back(to_bf16(value)));
+      }
+      return bits;
+    };
+    const std::vector<std::uint16_t> key_bits = narrowed(keys);
+    const std::vector<std::uint16_t> value_bits = narrowed(values);
+    const KeyRun in_bf16{std::as_bytes(std::span(key_bits)).data(), std::as_bytes(std::span(value_bits)).data(),
+                         width * kBf16Bytes, kBf16Keys, KeyFormat::bf16};
     for (std::size_t first = 0; first < kQueries; first += kernels_.query_lanes) {
       kernels_.attend({queries.first(kQueries),
                        first,
                        std::min(kernels_.query_lanes, kQueries - first),
-                       {run(0, 34), run(34, 0), run(34, 7)},
+                       {in_bf16, run(kBf16Keys, 0), run(kBf16Keys, kKeys - kBf16Keys)},
                        width,
                        scratch[0],
                        output.first(kQueries),

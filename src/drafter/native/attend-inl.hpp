@@ -13,6 +13,7 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
+#include "drafter/native/lanes-inl.hpp"
 #include "drafter/native/multiply-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -68,28 +69,39 @@ HWY_INLINE void mix_tile(const Mixture& mixture, std::size_t first_item, Prefetc
 }
 
 /// `next` is fetched into the cache meanwhile.
-DSPARK_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE inline void mix(const Mixture mixture, std::size_t items, Rows next) {
+DSPARK_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE inline void mix(const Mixture mixture, std::size_t items, Bytes next) {
   // Twelve sums leave room in 16 registers for the two of lanes and a factor.
   constexpr std::size_t kTileItems = 6;
   const std::size_t steps = ceil_div(items, kTileItems) * mixture.steps;
-  Prefetcher ahead{reinterpret_cast<const std::byte*>(next.data),
-                   ceil_div(next.count * next.stride * sizeof(float), steps)};
+  Prefetcher ahead{next.data(), ceil_div(next.size(), steps)};
   std::size_t item = 0;
   for (; item + kTileItems <= items; item += kTileItems) mix_tile<kTileItems>(mixture, item, ahead);
   for (; item + 2 <= items; item += 2) mix_tile<2>(mixture, item, ahead);
   if (item < items) mix_tile<1>(mixture, item, ahead);
 }
 
-/// Calls `body(rows, index of the first, what comes next)` for pieces that fit the first-level cache. Gives the count.
+/// Keys or values as floats.
+struct Piece {
+  const float* data = nullptr;
+  std::size_t stride = 0;
+  std::size_t count = 0;
+};
+
+/// Calls `body(piece, index of its first row, the next piece's bytes)` for all keys or all values. Gives their count.
 template <typename Body>
-HWY_INLINE std::size_t for_pieces(const Attention& task, Rows KeyRun::*part, const Body& body) {
-  constexpr std::size_t kPieceRows = 36;
+HWY_INLINE std::size_t for_pieces(const Attention& task, const std::byte* KeyRun::*part, float* widened,
+                                  const Body& body) {
   std::size_t index = 0;
   for (const KeyRun& run : task.runs) {
-    const Rows rows = run.*part;
-    for (std::size_t first = 0, end = 0; first < rows.count; index += end - first, first = end) {
-      end = std::min(first + kPieceRows, rows.count);
-      body(rows.slice(first, end - first), index, rows.slice(end, std::min(kPieceRows, rows.count - end)));
+    const auto row_at = [&](std::size_t row) { return run.*part + row * run.stride_bytes; };
+    for (std::size_t first = 0, end = 0; first < run.count; index += end - first, first = end) {
+      end = std::min(first + kPieceRows, run.count);
+      Piece piece{reinterpret_cast<const float*>(row_at(first)), run.stride_bytes / sizeof(float), end - first};
+      if (run.format == KeyFormat::bf16) {
+        piece = {widened, run.stride_bytes / element_bytes(KeyFormat::bf16), end - first};
+        widen(row_at(first), piece.count * piece.stride, widened);
+      }
+      body(piece, index, Bytes{row_at(end), std::min(kPieceRows, run.count - end) * run.stride_bytes});
     }
   }
   return index;
@@ -120,7 +132,8 @@ inline void attend(const Attention& task) {
   const Floats d;
   const std::size_t width = task.head_dim;
   const std::size_t block_rows = task.queries.count;
-  float* const queries = task.scratch;
+  float* const widened = task.scratch;
+  float* const queries = widened + kPieceRows * width;
   float* const outputs = queries + width * kQueryLanes;
   float* const scores = outputs + width * kQueryLanes;
   const auto row_of = [&](std::size_t lane) { return (task.first_query + lane) % block_rows; };
@@ -133,10 +146,11 @@ inline void attend(const Attention& task) {
     const float* const query = place_of(task.queries, lane);
     for (std::size_t i = 0; i < width; ++i) queries[i * kQueryLanes + lane] = task.scale * query[i];
   }
-  const std::size_t count = for_pieces(task, &KeyRun::keys, [&](Rows keys, std::size_t first, Rows next) HWY_ATTR {
+  const auto score = [&](Piece keys, std::size_t first, Bytes next) HWY_ATTR {
     std::fill_n(scores + first * kQueryLanes, keys.count * kQueryLanes, 0.0F);
     mix({keys.data, keys.stride, 1, queries, width, scores + first * kQueryLanes}, keys.count, next);
-  });
+  };
+  const std::size_t count = for_pieces(task, &KeyRun::keys, widened, score);
 
   std::array<float, kQueryLanes> begins{}, ends{}, sums{};
   for (std::size_t lane = 0; lane < kQueryLanes; ++lane) {
@@ -147,7 +161,7 @@ inline void attend(const Attention& task) {
     hn::StoreU(weigh(scores + lane, count, hn::LoadU(d, &begins[lane]), hn::LoadU(d, &ends[lane])), d, &sums[lane]);
   }
 
-  for_pieces(task, &KeyRun::values, [&](Rows values, std::size_t first, Rows next) HWY_ATTR {
+  for_pieces(task, &KeyRun::values, widened, [&](Piece values, std::size_t first, Bytes next) HWY_ATTR {
     mix({values.data, 1, values.stride, scores + first * kQueryLanes, values.count, outputs}, width, next);
   });
   for (std::size_t lane = 0; lane < task.query_count; ++lane) {

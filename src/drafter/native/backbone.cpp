@@ -35,14 +35,14 @@ std::size_t max_step_rows(const checkpoint::Model& model, const Geometry& geomet
 }
 
 Backbone::Backbone(const checkpoint::Model& model, const Geometry& geometry, const BackboneWeights& weights,
-                   Machine& machine)
+                   KeyFormat key_format, Machine& machine)
     : model_(model),
       weights_(weights),
       machine_(machine),
       kernels_(machine.kernels),
       frequencies_(rope_frequencies(model)),
       ones_(model.head_dim, 1),
-      cache_(model, geometry),
+      cache_(model, geometry, key_format),
       taps_(max_context_rows(geometry), model.row_width()),
       projected_(max_context_rows(geometry), model.hidden),
       inputs_(max_step_rows(model, geometry), model.hidden),
@@ -56,8 +56,8 @@ Backbone::Backbone(const checkpoint::Model& model, const Geometry& geometry, con
       branch_inputs_(max_branch_rows(model, geometry), model.hidden),
       branch_outputs_(max_branch_rows(model, geometry), model.hidden),
       conv_additions_(max_branch_rows(model, geometry), model.conv_width()),
-      attention_scratch_(machine.pool.size(),
-                         (geometry.window + model.block_size + 2 * model.head_dim) * kernels_.query_lanes) {
+      attention_scratch_(machine.pool.size(), attention_scratch_floats(geometry.window + model.block_size,
+                                                                       model.head_dim, kernels_.query_lanes)) {
   places_.reserve(max_step_rows(model, geometry));
   drafting_.reserve(geometry.max_slots);
 }
@@ -236,7 +236,7 @@ void Backbone::attend(const Batch& batch, std::size_t layer) {
         .queries = queries_.slice(block * size, size).from_column(column),
         .first_query = first_query,
         .query_count = std::min(kernels_.query_lanes, heads_per_key * size - first_query),
-        .runs = {older, newer, KeyRun{own_keys, own_keys.from_column(model_.key_width())}},
+        .runs = {older, newer, KeyRun::of(own_keys, own_keys.from_column(model_.key_width()))},
         .head_dim = head_dim,
         .scratch = attention_scratch_[thread],
         .output = attended_.slice(block * size, size).from_column(column),

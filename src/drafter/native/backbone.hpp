@@ -27,7 +27,8 @@ std::size_t max_step_rows(const checkpoint::Model& model, const Geometry& geomet
 /// two kinds meet in the key and value projection, so even that is read only once.
 class Backbone {
  public:
-  Backbone(const checkpoint::Model& model, const Geometry& geometry, const BackboneWeights& weights, Machine& machine);
+  Backbone(const checkpoint::Model& model, const Geometry& geometry, const BackboneWeights& weights,
+           KeyFormat key_format, Machine& machine);
 
   /// Fails the entries whose rows are not finite, and runs no block for them. The result lasts until the next call.
   Blocks run(const Batch& batch, std::int64_t last_position);

@@ -27,6 +27,7 @@
 #include <hwy/highway.h>
 
 #include "drafter/native/attend-inl.hpp"
+#include "drafter/native/lanes-inl.hpp"
 #include "drafter/native/multiply-inl.hpp"
 #include "drafter/native/multiply_int2-inl.hpp"
 #include "drafter/native/multiply_int4-inl.hpp"
@@ -36,27 +37,6 @@ namespace dspark::native::HWY_NAMESPACE {
 namespace {
 
 constexpr float kLowest = std::numeric_limits<float>::lowest();
-constexpr Floats kAll;
-/// For what is left of an array after its whole vectors.
-constexpr hn::CappedTag<float, 1> kOne;
-
-/// Calls `body(d, i)` for each whole vector of an array, then for each element left, with `d` the tag to use.
-template <typename Body>
-HWY_INLINE void for_lanes(std::size_t count, const Body& body) {
-  std::size_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(kAll, i);
-  for (; i < count; ++i) body(kOne, i);
-}
-
-void widen(const std::byte* from, std::size_t count, float* to) {
-  for_lanes(count, [=](auto d, std::size_t i) HWY_ATTR {
-    const hn::Rebind<std::uint16_t, decltype(d)> halves;
-    std::uint16_t aligned[kLanes];
-    std::memcpy(aligned, from + 2 * i, 2 * hn::Lanes(d));
-    const auto words = hn::PromoteTo(hn::RebindToUnsigned<decltype(d)>(), hn::LoadU(halves, aligned));
-    hn::StoreU(hn::BitCast(d, hn::ShiftLeft<16>(words)), d, to + i);
-  });
-}
 
 template <typename Whole>
 void round_band(const float* from, std::size_t count, float* to) {

@@ -62,11 +62,35 @@ struct BlockProduct {
   Rows output;
 };
 
-/// The keys and values of one head at consecutive positions.
+/// How keys and values are stored.
+enum class KeyFormat : std::uint8_t { float32, bf16 };
+
+constexpr std::size_t element_bytes(KeyFormat format) {
+  return format == KeyFormat::bf16 ? sizeof(std::uint16_t) : sizeof(float);
+}
+
+/// The keys and values of one head at `count` consecutive positions.
 struct KeyRun {
-  Rows keys;
-  Rows values;
+  const std::byte* keys = nullptr;
+  const std::byte* values = nullptr;
+  std::size_t stride_bytes = 0;
+  std::size_t count = 0;
+  /// In bf16 the heads must follow each other with no gap.
+  KeyFormat format = KeyFormat::float32;
+
+  static KeyRun of(Rows keys, Rows values) {
+    return {reinterpret_cast<const std::byte*>(keys.data), reinterpret_cast<const std::byte*>(values.data),
+            keys.stride * sizeof(float), keys.count};
+  }
 };
+
+/// Attention takes so many keys or values at a time, which fit the first-level cache.
+inline constexpr std::size_t kPieceRows = 36;
+
+/// Room for a piece as floats, and for each lane's query, output and scores.
+constexpr std::size_t attention_scratch_floats(std::size_t keys, std::size_t head_dim, std::size_t query_lanes) {
+  return kPieceRows * head_dim + (2 * head_dim + keys) * query_lanes;
+}
 
 /// Some of the queries of one request that share a key head. Query i is row i % `queries.count` of head
 /// i / `queries.count`, and the heads lie side by side.
@@ -78,7 +102,7 @@ struct Attention {
   /// The two pieces of the ring, then the block itself.
   std::array<KeyRun, 3> runs;
   std::size_t head_dim = 0;
-  /// `query_lanes` floats for each key, and for each of 2 × `head_dim` more.
+  /// Of `attention_scratch_floats`.
   float* scratch = nullptr;
   /// Laid out as the queries are.
   Rows output;

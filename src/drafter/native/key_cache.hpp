@@ -7,6 +7,7 @@
 #include "drafter/checkpoint/model.hpp"
 #include "drafter/native/buffer.hpp"
 #include "drafter/native/kernels.hpp"
+#include "drafter/native/tensor.hpp"
 #include "dspark/drafter.hpp"
 
 namespace dspark::native {
@@ -21,31 +22,33 @@ class KeyCache {
     std::size_t head = 0;
   };
 
-  KeyCache(const checkpoint::Model& model, const Geometry& geometry)
-      : layers_(model.layers.size()),
+  /// What one position of one request takes, over all layers.
+  static std::size_t bytes_per_position(const checkpoint::Model& model, KeyFormat format) {
+    return model.layers.size() * 2 * model.key_width() * element_bytes(format);
+  }
+
+  KeyCache(const checkpoint::Model& model, const Geometry& geometry, KeyFormat format)
+      : format_(format),
         heads_(model.key_heads),
         head_dim_(model.head_dim),
         window_(geometry.window),
-        memory_(geometry.max_slots, layers_ * heads_ * 2 * window_ * head_dim_ * sizeof(float),
-                SlotMemory::Layout::plain) {
+        memory_(geometry.max_slots, window_ * bytes_per_position(model, format), SlotMemory::Layout::plain) {
     memory_.warn_if_it_cannot_fill();
   }
 
   void reset(std::size_t slot) const { memory_.discard(slot); }
 
   void store(const Ring& ring, std::int64_t position, const float* key, const float* value) {
-    const KeyRun cells = cells_of(ring);
-    std::copy_n(key, head_dim_, cells.keys[cell_index(position)]);
-    std::copy_n(value, head_dim_, cells.values[cell_index(position)]);
+    write(key, key_at(ring, cell_index(position)));
+    write(value, value_at(ring, cell_index(position)));
   }
 
   /// The range's positions in ascending order: up to the ring's end, and on from its start.
   [[nodiscard]] std::array<KeyRun, 2> read(const Ring& ring, Range range) const {
     const std::size_t first = range.empty() ? 0 : cell_index(range.begin);
     const std::size_t before_wrap = std::min<std::size_t>(range.size(), window_ - first);
-    const KeyRun cells = cells_of(ring);
     const auto run = [&](std::size_t from, std::size_t count) {
-      return KeyRun{cells.keys.slice(from, count), cells.values.slice(from, count)};
+      return KeyRun{key_at(ring, from), value_at(ring, from), head_bytes(), count, format_};
     };
     return {run(first, before_wrap), run(0, range.size() - before_wrap)};
   }
@@ -54,14 +57,22 @@ class KeyCache {
   [[nodiscard]] std::size_t cell_index(std::int64_t position) const {
     return static_cast<std::size_t>(position) % window_;
   }
-  /// All the keys and then all the values, so that attention reads each as one stream.
-  [[nodiscard]] KeyRun cells_of(const Ring& ring) const {
-    const Rows all{reinterpret_cast<float*>(memory_.of(ring.slot).data()), head_dim_};
-    const std::size_t first = (ring.layer * heads_ + ring.head) * 2 * window_;
-    return {all.slice(first, window_), all.slice(first + window_, window_)};
+  [[nodiscard]] std::size_t head_bytes() const { return head_dim_ * element_bytes(format_); }
+  /// A ring has all its keys and then all its values, so that attention reads each as one stream.
+  [[nodiscard]] std::byte* key_at(const Ring& ring, std::size_t cell) const {
+    return memory_.of(ring.slot).data() + ((ring.layer * heads_ + ring.head) * 2 * window_ + cell) * head_bytes();
+  }
+  [[nodiscard]] std::byte* value_at(const Ring& ring, std::size_t cell) const { return key_at(ring, window_ + cell); }
+
+  void write(const float* head, std::byte* cell) const {
+    if (format_ == KeyFormat::bf16) {
+      std::transform(head, head + head_dim_, reinterpret_cast<std::uint16_t*>(cell), to_bf16);
+    } else {
+      std::copy_n(head, head_dim_, reinterpret_cast<float*>(cell));
+    }
   }
 
-  std::size_t layers_;
+  KeyFormat format_;
   std::size_t heads_;
   std::size_t head_dim_;
   std::size_t window_;

@@ -20,7 +20,8 @@ namespace {
 
 constexpr unsigned kMaxThreads = 1024;
 constexpr int kWarmUpSteps = 3;
-constexpr std::uint32_t kRehearsedContext = 256;
+/// A step that takes this long gains nothing from warming up, so it is timed only once.
+constexpr std::chrono::seconds kLongStep{1};
 constexpr std::chrono::milliseconds kDefaultDeadline{50};
 
 unsigned thread_count(unsigned asked) {
@@ -29,6 +30,11 @@ unsigned thread_count(unsigned asked) {
   const unsigned cores = usable_cores();
   if (asked > cores) log::warn("{} threads are more than the {} cores to be had, which slows every step", asked, cores);
   return asked == 0 ? cores : asked;
+}
+
+/// Rounding keys and values to bf16 costs less accuracy than quantising the weights does, and halves the cache.
+KeyFormat key_format_for(WeightFormat weights) {
+  return weights == WeightFormat::bf16 ? KeyFormat::float32 : KeyFormat::bf16;
 }
 
 RowBuffer rounding_scratch(const checkpoint::Model& model, const Geometry& geometry, WeightFormat format) {
@@ -49,7 +55,7 @@ class NativeDrafter final : public Drafter {
         machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
                  rounding_scratch(checkpoint.model(), spec_.geometry, format_)},
         weights_(load_weights(checkpoint, machine_, format_)),
-        backbone_(checkpoint.model(), spec_.geometry, weights_.backbone, machine_),
+        backbone_(checkpoint.model(), spec_.geometry, weights_.backbone, key_format_for(format_), machine_),
         heads_(checkpoint.model(), spec_.geometry, weights_.heads, machine_),
         max_model_len_(spec_.max_model_len) {
     if (!options.given.identity) spec_.identity = checkpoint.identity();
@@ -64,15 +70,17 @@ class NativeDrafter final : public Drafter {
   }
 
   void prepare(const Arena& /*arena*/) override {
-    warm_step_ = Duration::max();
-    for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse());
+    warm_step_ = rehearse();
+    for (int round = 1; round < kWarmUpSteps && warm_step_ < kLongStep; ++round) {
+      warm_step_ = std::min(warm_step_, rehearse());
+    }
     for (std::uint32_t slot = 0; slot < spec_.geometry.max_slots; ++slot) reset(slot);
-    log::info("native drafter: {} weights, {}, {} threads; a step with every slot in use takes {} ms", format_name(),
+    log::info("native drafter: {} weights, {}, {} threads; a step with every window full takes {} ms", format_name(),
               machine_.kernels.name, machine_.pool.size(), whole_ms(warm_step_));
     if (warm_step_ > kDefaultDeadline) {
       log::warn(
-          "a warmed-up step with every slot in use takes {} ms, and clients give up after {} ms by default: raise "
-          "their deadline, use fewer slots{} or give it more cores",
+          "a warmed-up step with every window full takes {} ms, and clients give up after {} ms by default: raise "
+          "their deadline, use fewer slots or a smaller window{} or give it more cores",
           whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::int4 ? "" : ", use smaller weights");
     }
   }
@@ -99,12 +107,12 @@ class NativeDrafter final : public Drafter {
     return std::array{"bf16", "int8", "int4"}.at(static_cast<std::size_t>(format_));
   }
 
-  /// Times a large decode round: every slot drafts on a context of some length, after all its drafts were accepted.
+  /// Times the largest decode round: every slot drafts on a full window, after all its drafts were accepted.
   Duration rehearse() {
     const Geometry& geometry = spec_.geometry;
     const std::uint32_t requests = geometry.max_slots;
     const std::uint32_t new_rows = std::min({1 + geometry.num_spec, geometry.window, geometry.max_rows / requests});
-    const std::int64_t anchor_pos = std::min(geometry.window, kRehearsedContext);
+    const std::int64_t anchor_pos = geometry.window;
     std::vector<Entry> entries;
     for (std::uint32_t slot = 0; slot < requests; ++slot) {
       entries.push_back({.range = {0, anchor_pos},
