@@ -33,13 +33,14 @@ from tqdm import tqdm
 BENCH = Path(__file__).resolve().parents[1]
 CADENCE_MS = 42
 TURNS = 10
-PARTS = ["core", "latency", "projected", "uring", "client", "hosting", "sizes", "serving", "native", "rdma"]
+PARTS = ["core", "latency", "projected", "uring", "client", "hosting", "sizes", "serving", "native", "gpu", "rdma"]
 
 SCRIPTS = {
     "hosting": ("Python drafters", "run.py"),
     "sizes": ("Real sizes", "run.py"),
     "serving": ("Serving traffic", "run.py"),
     "native": ("The native drafter", "side_by_side.py"),
+    "gpu": ("The PyTorch drafter", "run.py"),
     "rdma": ("RDMA", "run.py"),
 }
 Run = Callable[[list[Contender], Shape], list[list[float]]]

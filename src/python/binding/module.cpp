@@ -3,6 +3,7 @@
 #include "base/log.hpp"
 #include "drafter/child/host.hpp"
 #include "dspark/sampler.hpp"
+#include "protocol/sampling.hpp"
 #include "protocol/spec_fields.hpp"
 #include "python/binding/python_drafter.hpp"
 
@@ -35,6 +36,11 @@ std::optional<std::int32_t> sample_into(nb::handle logits, nb::handle key, nb::h
                   whole<std::int64_t>(position, "position")};
   return sample(span_of(values), draw, output_of<std::int32_t>(support_out, "support_out", "int32"),
                 output_of<float>(q_out, "q_out", "float32"));
+}
+
+/// The random numbers that `sample` would use from `position` on, for a drafter that draws on a device.
+void draw_tickets(std::uint64_t key, std::uint64_t step_id, std::int64_t position, const Array<std::int64_t>& out) {
+  for (std::int64_t& ticket : span_of(out)) ticket = protocol::ticket({key, step_id, position++});
 }
 
 void bind_child(nb::module_& module) {
@@ -75,6 +81,8 @@ NB_MODULE(_core, module) {
              nb::arg("support_out"), nb::arg("q_out"),
              "Draws a token as sampled mode prescribes, and writes the distribution that it was drawn from.\n\n"
              "Gives None if a logit is NaN or +inf, all are -inf, or there are fewer than 32.");
+  module.def("draw_tickets", draw_tickets, nb::arg("key"), nb::arg("step_id"), nb::arg("position"),
+             nb::arg("out").noconvert());
   bind_checkpoint(module);
   bind_child(module);
   bind_client(module);

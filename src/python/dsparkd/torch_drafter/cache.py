@@ -2,63 +2,86 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from dsparkd.spec import Geometry
-from dsparkd.torch_drafter.config import Config
-from dsparkd.torch_drafter.model import KeysValues
+from dsparkd.torch_drafter.attention import BLANK_PAGE, PAGE_POSITIONS, KeysValues
 from dsparkd.torch_drafter.runner import Runner
 
-PAGE_POSITIONS = 64
-# Takes the rows of padding and of refused entries. No request owns it.
-SPARE_PAGE = 0
+# Takes the rows of padding and of refused entries, and rows that are not finite. Nothing reads it.
+TRASH_PAGE = BLANK_PAGE + 1
+FIRST_REQUEST_PAGE = TRASH_PAGE + 1
 
 
-class Pages(NamedTuple):
-    """A slot's position p is in cell p % PAGE_POSITIONS of page `held[p // PAGE_POSITIONS - numbers.start]`."""
+class CacheShape(NamedTuple):
+    """What a model keeps for one position."""
 
-    numbers: range
-    held: list[int]
+    layers: int
+    heads: int
+    head_dim: int
+    dtype: torch.dtype
 
-
-NO_PAGES = Pages(range(0), [])
+    @property
+    def bytes_per_position(self) -> int:
+        return 2 * self.layers * self.heads * self.head_dim * self.dtype.itemsize
 
 
 class PagedCache:
-    """Nothing in a page is ever erased: a block sees only the cells of its request's range."""
+    """Nothing in a page is ever erased: attention sees only the cells of a request's range."""
 
-    def __init__(self, config: Config, geometry: Geometry, dtype: torch.dtype, runner: Runner) -> None:
+    def __init__(self, shape: CacheShape, geometry: Geometry, runner: Runner) -> None:
         # A window need not start where a page does.
-        self.max_pages_per_slot = 1 + (geometry.window + PAGE_POSITIONS - 2) // PAGE_POSITIONS
-        page_shape = (config.num_hidden_layers, 2, PAGE_POSITIONS, config.num_key_value_heads, config.head_dim)
-        self._pool = runner.make_pool(1 + geometry.max_slots * self.max_pages_per_slot, page_shape, dtype)
+        pages_per_slot = 1 + math.ceil((geometry.window - 1) / PAGE_POSITIONS)
+        # A row for each slot, laid out as `Contexts.page_table` is.
+        self.page_table = np.full((geometry.max_slots, pages_per_slot), BLANK_PAGE, np.int64)
+        page_shape = (shape.layers, 2, PAGE_POSITIONS, shape.heads, shape.head_dim)
+        self._pool = runner.make_pool(FIRST_REQUEST_PAGE + self.page_table.size, page_shape, shape.dtype)
         # For each layer, [pages, PAGE_POSITIONS, heads, head_dim].
         self.layers = [KeysValues(*layer.unbind(dim=1)) for layer in self._pool.pages.unbind(dim=1)]
-        self._free = list(range(len(self._pool.pages) - 1, SPARE_PAGE, -1))
-        self._slots: dict[int, Pages] = {}
-
-    def pages_of(self, slot: int) -> Pages:
-        return self._slots.get(slot, NO_PAGES)
+        self._free = list(reversed(range(FIRST_REQUEST_PAGE, len(self._pool.pages))))
+        self.capacity_pages = len(self._free)
+        # For each slot, the values of position // PAGE_POSITIONS that it has a page for.
+        self._held = [range(0)] * geometry.max_slots
 
     def pages_in_use(self) -> int:
-        return sum(len(pages.held) for pages in self._slots.values())
+        return self.capacity_pages - len(self._free)
 
     def hold(self, slot: int, begin: int, end: int) -> bool:
         """Gives the slot the pages of just these positions. False, with nothing changed, if the pool has too few."""
-        before = self.pages_of(slot)
-        numbers = range(begin // PAGE_POSITIONS, -(-end // PAGE_POSITIONS))
-        if numbers == before.numbers:
+        before, after = self._held[slot], range(begin // PAGE_POSITIONS, -(-end // PAGE_POSITIONS))
+        if after == before:
             return True
-        if len(numbers) - len(before.numbers) > len(self._free):
+        if len(after) - len(before) > len(self._free):
             return False
-        kept = dict(zip(*before, strict=True))
-        self._free += [page for number, page in kept.items() if number not in numbers]
-        self._slots[slot] = Pages(numbers, [kept[n] if n in kept else self._free.pop() for n in numbers])
+        ring = self.page_table[slot]
+        for column in (number % len(ring) for number in before if number not in after):
+            self._free.append(int(ring[column]))
+            ring[column] = BLANK_PAGE
+        for column in (number % len(ring) for number in after if number not in before):
+            ring[column] = self._free.pop()
+        self._held[slot] = after
         return True
 
     def release(self, slot: int) -> None:
-        for page in self._slots.pop(slot, NO_PAGES).held:
-            self._pool.discard(page)
-            self._free.append(page)
+        ring = self.page_table[slot]
+        for number in self._held[slot]:
+            self._pool.discard(int(ring[number % len(ring)]))
+        self.hold(slot, 0, 0)
+
+    def pages_of(self, slots: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.page_table[slots, positions // PAGE_POSITIONS % self.page_table.shape[1]]
+
+    def write(self, pages: Tensor, positions: Tensor, layers: list[KeysValues]) -> Tensor:
+        """Stores each layer's [rows, heads, head_dim], and says which rows were finite. Others are not stored."""
+        fresh = torch.stack([part for layer in layers for part in layer], dim=1)
+        # A masked NaN still poisons plain attention (0 * NaN), so none may enter a page that is read.
+        finite = fresh.sum(dim=(1, 2, 3), dtype=torch.float32).isfinite()
+        cells = self._pool.pages.flatten(1, 2).transpose(1, 2)
+        cells[torch.where(finite, pages, TRASH_PAGE), positions % PAGE_POSITIONS] = fresh
+        return finite

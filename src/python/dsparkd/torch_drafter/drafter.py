@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dsparkd import Batch, Drafter, Projection, Spec, sample
-from dsparkd.torch_drafter.cache import PAGE_POSITIONS
+from dsparkd import Batch, ConfigError, Drafter, Entry, Geometry, Projection, Spec
+from dsparkd.torch_drafter import self_check
+from dsparkd.torch_drafter.attention import PAGE_POSITIONS
+from dsparkd.torch_drafter.kernels import PLAIN
 from dsparkd.torch_drafter.model import Model
-from dsparkd.torch_drafter.pipeline import NewRows, Pipeline, Request
-from dsparkd.torch_drafter.runner import Runner
+from dsparkd.torch_drafter.picking import TOTAL_COUNT
+from dsparkd.torch_drafter.pipeline import Pipeline
+from dsparkd.torch_drafter.plan import Request
+from dsparkd.torch_drafter.runner import FastPath, Runner
+from dsparkd.torch_drafter.stages import Compiler
 
 CLIENT_DEADLINE_MS = 50
 WARM_UP_STEPS = 3
-REHEARSED_CONTEXT = 256
+# A step that takes this long gains nothing from warming up, so it is timed only once.
+LONG_STEP_MS = 1000
+PLAIN_PATH = FastPath(PLAIN, Compiler)
 
 log = logging.getLogger("dsparkd")
 
@@ -31,9 +37,11 @@ class TorchDrafter(Drafter):
     def __init__(self, model: Model, spec: Spec, runner: Runner) -> None:
         self.spec = spec
         self._model = model
+        model.join_projections()
         self._runner = runner
         tokens = model.draft_tokens
         self._draft_tokens = np.arange(model.config.vocab_size) if tokens is None else tokens.cpu().numpy()
+        self._max_model_len = spec.max_model_len
         self._warm_step_ms = 0.0
         self._non_finite_entries = 0
         self._cache_full_entries = 0
@@ -45,50 +53,45 @@ class TorchDrafter(Drafter):
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:
         self._runner.register(arena)
+        kernels, make_compiler = checked_path(self._model, self.spec.geometry, self._runner)
         with self._runner.running():
-            self._pipeline = Pipeline(self._model, self.spec.geometry, self._runner)
-            self._pipeline.limit_positions(self.spec.max_model_len)
-            self._warm_step_ms = min(self._rehearse_ms() for _ in range(WARM_UP_STEPS))
+            self._pipeline = Pipeline(self._model, self.spec.geometry, self._runner, kernels, make_compiler())
+        self._warm_step_ms = self._rehearse_ms()
+        if self._warm_step_ms < LONG_STEP_MS:
+            self._warm_step_ms = min(self._rehearse_ms() for _ in range(1, WARM_UP_STEPS))
         if self._warm_step_ms > CLIENT_DEADLINE_MS:
             log.warning(
-                "a warmed-up step with every slot in use takes %.0f ms on %s, and clients give up after %d ms by "
-                "default: raise their deadline, use fewer slots or use a faster device",
+                "a warmed-up step with every window full takes %.0f ms on %s, and clients give up after %d ms by "
+                "default: raise their deadline, use fewer slots or a smaller window, or use a faster device",
                 self._warm_step_ms,
                 self._runner.device,
                 CLIENT_DEADLINE_MS,
             )
 
     def begin_session(self, max_model_len: int, sampled: bool) -> None:
-        with self._runner.running():
-            self._pipeline.limit_positions(max_model_len)
+        self._max_model_len = max_model_len
 
     def reset(self, slot: int) -> None:
         self._pipeline.cache.release(slot)
 
     def step(self, batch: Batch) -> None:
-        entries = batch.entries
-        for index, entry in enumerate(entries):
-            if not self._pipeline.cache.hold(entry.slot, entry.begin, entry.end):
+        drafting: list[int] = []
+        storing: list[int] = []
+        for index, entry in enumerate(batch.entries):
+            if self._pipeline.cache.hold(entry.slot, entry.begin, entry.end):
+                (drafting if entry.wanted else storing).append(index)
+            else:
                 batch.failed[index] = 1
                 self._cache_full_entries += 1
-        served = [index for index in range(len(entries)) if not batch.failed[index]]
-        storing = {index: entries[index] for index in served if entries[index].row_count}
-        drafting = [index for index in served if entries[index].wanted]
-        with self._runner.running():
-            runs = [NewRows(e.slot, e.first_row, e.row_count, e.first_pos) for e in storing.values()]
-            self._pipeline.store(batch.rows, runs)
-            for group in self._pipeline.groups([entries[index].slot for index in drafting]):
-                self._draft(batch, [drafting[place] for place in group])
-            finite = self._pipeline.finite_rows()
-        for index, entry in storing.items():
-            if not finite[entry.first_row : entry.first_row + entry.row_count].all():
-                batch.failed[index] = 1
-                self._non_finite_entries += 1
+        if indices := drafting + storing:
+            requests = [_request(batch.entries[index]) for index in indices]
+            results = self._pipeline.step(batch.rows, requests, self._max_model_len)
+            self._deliver(batch, np.array(indices), requests, results)
 
     def healthy(self) -> bool:
         try:
             with self._runner.running():
-                self._pipeline.finite_rows()
+                torch.ones(1, device=self._runner.device).item()
         except RuntimeError:  # After a fault on the GPU every later call fails too, until the process ends.
             return False
         return True
@@ -97,56 +100,68 @@ class TorchDrafter(Drafter):
         return {
             "device": str(self._runner.device),
             "dtype": str(self._model.fc.weight.dtype).removeprefix("torch."),
+            "kernels": self._pipeline.kernels.name,
             "warm_step_ms": round(self._warm_step_ms, 3),
             "non_finite_entries": self._non_finite_entries,
             "cached_positions": PAGE_POSITIONS * self._pipeline.cache.pages_in_use(),
             "cache_full_entries": self._cache_full_entries,
         }
 
-    def _draft(self, batch: Batch, indices: Sequence[int]) -> None:
-        """Drafts for the entries at `indices`. The worker itself fails one whose results are not finite."""
-        entries = [batch.entries[index] for index in indices]
-        self._pipeline.begin_blocks([Request(e.slot, e.begin, e.anchor_token, e.anchor_pos) for e in entries])
-        for position in range(max(entry.wanted for entry in entries)):
-            self._pipeline.pick(position)
-            if any(entry.sample for entry in entries):
-                self._draw(batch, indices, position)
-        picks = self._pipeline.picks()
-        for request, (index, entry) in enumerate(zip(indices, entries, strict=True)):
-            batch.ids[index, : entry.wanted] = picks.ids[request, : entry.wanted]
-            batch.confidences[index, : entry.wanted] = picks.confidences[request, : entry.wanted]
-            if batch.want_margins:
-                batch.margins[index, : entry.wanted] = picks.margins[request, : entry.wanted]
-
-    def _draw(self, batch: Batch, indices: Sequence[int], position: int) -> None:
-        """Swaps the best token for a drawn one, before the next position's heads read it."""
-        for request, (index, logits) in enumerate(zip(indices, self._pipeline.logits(position), strict=True)):
-            entry = batch.entries[index]
-            if not entry.sample or position >= entry.wanted:
-                continue
-            support, q = batch.support[index, position], batch.q[index, position]
-            drawn = sample(logits, entry.sampling_key, entry.step_id, entry.anchor_pos + position, support, q)
-            if drawn is None:
-                batch.failed[index] = 1
-            else:
-                support[:] = self._draft_tokens[support]
-                self._pipeline.replace_pick(position, request, int(self._draft_tokens[drawn]))
+    def _deliver(
+        self, batch: Batch, indices: NDArray[np.int64], requests: list[Request], results: NDArray[np.void]
+    ) -> None:
+        """Copies what each request asked for. The worker itself fails one whose confidences or q are not valid."""
+        wanted = np.array([request.wanted for request in requests])[:, None] > np.arange(self.spec.geometry.num_spec)
+        has_bad_rows = (results["non_finite_rows"] > 0) & [request.row_count > 0 for request in requests]
+        self._non_finite_entries += int(has_bad_rows.sum())
+        batch.failed[indices] = has_bad_rows | (wanted & ~np.isfinite(results["margins"])).any(axis=1)
+        batch.ids[indices] = np.where(wanted, results["ids"], 0)
+        batch.confidences[indices] = np.where(wanted, results["confidences"], 0)
+        if batch.want_margins:
+            batch.margins[indices] = np.where(wanted, results["margins"], 0)
+        # A sampled request always wants every draft.
+        if sampled := [place for place, request in enumerate(requests) if request.seed is not None]:
+            batch.support[indices[sampled]] = self._draft_tokens.take(results["support"][sampled], mode="clip")
+            batch.q[indices[sampled]] = results["counts"][sampled].astype(np.float32) / TOTAL_COUNT
 
     def _rehearse_ms(self) -> float:
-        """Times a large decode round: every slot drafts, after all of its last drafts were accepted."""
-        geometry, pipeline = self.spec.geometry, self._pipeline
-        end = min(geometry.window, REHEARSED_CONTEXT)
+        """Times the largest decode round: every slot samples on a full window, after all its drafts were accepted."""
+        geometry, cache = self.spec.geometry, self._pipeline.cache
+        # A GPU's pool may be too small for that. The slots then share all of it.
+        end = max(1, min(geometry.window, cache.capacity_pages // geometry.max_slots * PAGE_POSITIONS))
         count = min(1 + geometry.num_spec, end, geometry.max_rows // geometry.max_slots)
-        slots = [slot for slot in range(geometry.max_slots) if pipeline.cache.hold(slot, 0, end)]
+        slots = [slot for slot in range(geometry.max_slots) if cache.hold(slot, 0, end)]
+        if not slots:
+            raise ConfigError(f"{self._runner.device} has no memory left for the cache; free some, or lower max_rows")
         rows = np.zeros((len(slots) * count, geometry.row_bytes), dtype=np.uint8)
+        requests = [Request(slot, 0, end, slot * count, count, wanted=geometry.num_spec, seed=(0, 0)) for slot in slots]
         start = time.perf_counter()
-        pipeline.store(rows, [NewRows(slot, place * count, count, end - count) for place, slot in enumerate(slots)])
-        for group in pipeline.groups(slots):
-            pipeline.begin_blocks([Request(slots[place], 0, 0, end) for place in group])
-            for position in range(geometry.num_spec):
-                pipeline.pick(position)
-            pipeline.picks()
+        self._pipeline.step(rows, requests, self._max_model_len)
         taken_ms = 1000 * (time.perf_counter() - start)
         for slot in slots:
             self.reset(slot)
         return taken_ms
+
+
+def checked_path(model: Model, geometry: Geometry, runner: Runner) -> FastPath:
+    """The device's fast path if it has one that passes the self-check, and else plain PyTorch."""
+    try:
+        fast = runner.fast_path()
+        if fast is not None:
+            self_check.check(model, geometry, runner, fast)
+    except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU.
+        log.warning(
+            "the fast path failed its check on %s, so plain PyTorch serves, which is several times slower: %s: %s",
+            runner.device,
+            type(error).__name__,
+            error,
+        )
+        return PLAIN_PATH
+    return fast or PLAIN_PATH
+
+
+def _request(entry: Entry) -> Request:
+    seed = (entry.sampling_key, entry.step_id) if entry.sample and entry.wanted else None
+    return Request(
+        entry.slot, entry.begin, entry.end, entry.first_row, entry.row_count, entry.anchor_token, entry.wanted, seed
+    )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dsparkd.torch_drafter.config import Config
+from dsparkd.torch_drafter.picking import LowRankBias
 
 # Never drawn and never best. Unlike minus infinity, it is not taken for a fault.
 OUT_OF_REACH = -1e30
@@ -25,7 +26,7 @@ class MarkovHead(nn.Module):
         if self.kind == "rnn":
             self.joint_proj = nn.Linear(2 * rank + config.hidden_size, 3 * rank)
 
-    def forward(self, hidden: Tensor, previous_tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, previous_tokens: Tensor, state: Tensor) -> tuple[LowRankBias, Tensor]:
         """The bias, and the next position's state. Only the rnn kind uses the state, which starts a block as zeros."""
         features = self.markov_w1(previous_tokens)
         if self.kind == "gated":
@@ -34,7 +35,7 @@ class MarkovHead(nn.Module):
             keep, candidate, output = self.joint_proj(torch.cat([state, features, hidden], dim=-1)).chunk(3, dim=-1)
             state = torch.lerp(candidate.tanh(), state, keep.sigmoid())
             features = output.tanh()
-        return self.markov_w2(features), state
+        return LowRankBias(features, self.markov_w2.weight), state
 
 
 class ConfidenceHead(nn.Module):
@@ -54,9 +55,10 @@ class Selector(nn.Module):
         self.successor_codebook = nn.Parameter(torch.zeros(config.vocab_size, rank))
         self.hidden_projection = nn.Linear(config.hidden_size, rank, bias=False)
 
-    def rescore(self, logits: Tensor, hidden: Tensor, previous_tokens: Tensor, draft_tokens: Tensor | None) -> None:
-        """Leaves the candidates' scores in `logits`, and puts all others out of reach."""
+    def forward(self, logits: Tensor, hidden: Tensor, previous_tokens: Tensor, draft_tokens: Tensor | None) -> Tensor:
+        """Gives new logits: the candidates' scores, with all others out of reach."""
         scores, indices = logits.topk(self.count, dim=1)
         query = self.predecessor_codebook[previous_tokens] * self.hidden_projection(hidden)
         codes = self.successor_codebook[indices if draft_tokens is None else draft_tokens[indices]]
-        logits.fill_(OUT_OF_REACH).scatter_(1, indices, scores + (codes.float() * query[:, None]).sum(dim=2))
+        scores = scores + (codes.float() * query[:, None]).sum(dim=2)
+        return torch.full_like(logits, OUT_OF_REACH).scatter_(1, indices, scores)

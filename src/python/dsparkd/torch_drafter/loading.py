@@ -45,7 +45,7 @@ def load(
 
     `target` is the same for the model whose embedding and output tables the drafter borrows, if it does.
     """
-    runner = _runner(device)
+    runner = runner_for(device)
     dtype = dtype or ("bfloat16" if isinstance(runner, CudaRunner) else "float32")
     if dtype not in DTYPES:
         raise ConfigError(f"dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
@@ -56,7 +56,7 @@ def load(
     return drafter
 
 
-def _runner(name: str) -> Runner:
+def runner_for(name: str) -> Runner:
     if name == "cpu":
         return Runner(torch.device("cpu"))
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]

@@ -5,23 +5,22 @@ Attributes carry the names that the reader gives the tensors. For DeepSeek's own
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, pad, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import pad, rms_norm
 
+from dsparkd.torch_drafter.attention import AttentionRule, KeysValues, attend
+from dsparkd.torch_drafter.cache import CacheShape
 from dsparkd.torch_drafter.config import Config
 from dsparkd.torch_drafter.heads import ConfidenceHead, MarkovHead, Selector
+from dsparkd.torch_drafter.kernels import PLAIN, Angles, Kernels
+from dsparkd.torch_drafter.stack import Stack
 
-
-class KeysValues(NamedTuple):
-    """What one layer attends to. Each is [..., positions, key/value heads, head_dim]."""
-
-    keys: Tensor
-    values: Tensor
+# One layer's attention over its context: from the block's queries, keys and values to the mixed values.
+Attend = Callable[[Tensor, KeysValues], Tensor]
 
 
 @cache
@@ -33,17 +32,15 @@ def _frequencies(config: Config, device: torch.device) -> Tensor:
 
 
 class Rotation:
-    """RoPE at the given positions, pairing entry i of a head with entry i + head_dim / 2."""
+    """RoPE at the given positions."""
 
     def __init__(self, config: Config, positions: Tensor) -> None:
         # Angles stay in float32 whatever the weights are: bfloat16 cannot tell position 257 from 256.
         angles = positions[..., None, None].float() * _frequencies(config, positions.device)
-        self._cos, self._sin = (config.rope_amplitude * part for part in (angles.cos(), angles.sin()))
+        self.angles = Angles(*(config.rope_amplitude * part for part in (angles.cos(), angles.sin())))
 
     def __call__(self, heads: Tensor) -> Tensor:
-        low, high = heads.chunk(2, dim=-1)
-        turned = (low * self._cos - high * self._sin, high * self._cos + low * self._sin)
-        return torch.cat(turned, dim=-1).to(heads.dtype)
+        return self.angles.rotate(heads)
 
 
 class Attention(nn.Module):
@@ -59,27 +56,22 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(query_width, config.hidden_size, config.attention_bias)
         self.q_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
+        self.stack = Stack(self.q_proj, self.k_proj, self.v_proj)
 
-    def keys_values(self, hidden: Tensor, rotate: Rotation) -> KeysValues:
-        keys = rotate(self.k_norm(self.k_proj(hidden).unflatten(-1, self.head_shape)))
-        values = self.v_proj(hidden).unflatten(-1, self.head_shape)
+    def keys_values(self, hidden: Tensor, angles: Angles, kernels: Kernels) -> KeysValues:
+        return self._finish(self.stack(hidden, first=1), angles, kernels)
+
+    def forward(self, hidden: Tensor, angles: Angles, attend: Attend, kernels: Kernels) -> Tensor:
+        """Gives what `o_proj` takes."""
+        queries, *keys_values = self.stack(hidden)
+        queries = kernels.norm_and_rotate(torch.unflatten(queries, -1, self.head_shape), self.q_norm, angles)
+        return attend(queries, self._finish(keys_values, angles, kernels)).flatten(2)
+
+    def _finish(self, projected: Iterable[Tensor], angles: Angles, kernels: Kernels) -> KeysValues:
+        keys, values = (torch.unflatten(part, -1, self.head_shape) for part in projected)
         if self.config.value_norm:
             values = rms_norm(values, values.shape[-1:], eps=self.k_norm.eps)
-        return KeysValues(keys, values)
-
-    def forward(self, hidden: Tensor, rotate: Rotation, context: KeysValues, visible: Tensor) -> Tensor:
-        queries = rotate(self.q_norm(self.q_proj(hidden).unflatten(-1, self.head_shape)))
-        block = self.keys_values(hidden, rotate)
-        mixed = scaled_dot_product_attention(
-            queries.transpose(1, 2),
-            torch.cat([context.keys, block.keys], dim=1).transpose(1, 2),
-            torch.cat([context.values, block.values], dim=1).transpose(1, 2),
-            attn_mask=visible[:, None],
-            scale=self.config.score_scale,
-            enable_gqa=True,
-        )
-        output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
-        return output
+        return KeysValues(kernels.norm_and_rotate(keys, self.k_norm, angles), values)
 
 
 class Mlp(nn.Module):
@@ -89,12 +81,12 @@ class Mlp(nn.Module):
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.stack = Stack(self.gate_proj, self.up_proj)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        gate = self.gate_proj(hidden)
-        gate = gelu(gate, approximate="tanh") if self.gelu else silu(gate)
-        output: Tensor = self.down_proj(gate * self.up_proj(hidden))
-        return output
+    def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        """Gives what `down_proj` takes."""
+        gate, up = self.stack(hidden)
+        return kernels.activate(gate, up, self.gelu)
 
 
 class Convolutions(nn.Module):
@@ -128,17 +120,35 @@ class Layer(nn.Module):
         convolves, norms = config.conv_length > 0, config.output_norms
         self.attention_conv, self.mlp_conv = (Convolutions(config) if convolves else None for _ in range(2))
         self.attention_output_norm, self.mlp_output_norm = (
-            nn.RMSNorm(config.hidden_size, config.rms_norm_eps) if norms else nn.Identity() for _ in range(2)
+            nn.RMSNorm(config.hidden_size, config.rms_norm_eps) if norms else None for _ in range(2)
         )
         self.layer_scalar = nn.Parameter(torch.ones(1)) if norms else None
 
-    def forward(self, hidden: Tensor, rotate: Rotation, context: KeysValues, visible: Tensor) -> Tensor:
-        def branch(inner: Callable[[Tensor], Tensor], conv: Convolutions | None, normalized: Tensor) -> Tensor:
-            return inner(normalized) if conv is None else conv(normalized, inner)
+    def forward(self, hidden: Tensor, angles: Angles, attend: Attend, kernels: Kernels) -> Tensor:
+        def add_branch(
+            residual: Tensor,
+            input_norm: nn.RMSNorm,
+            inner: Callable[[Tensor], Tensor],
+            projection: nn.Linear,
+            conv: Convolutions | None,
+            output_norm: nn.RMSNorm | None,
+        ) -> Tensor:
+            inputs = input_norm(residual)
+            if conv is None and output_norm is None:
+                return kernels.add_projection(residual, projection, inner(inputs))
+            branch = projection(inner(inputs)) if conv is None else conv(inputs, lambda rows: projection(inner(rows)))
+            return torch.add(residual, branch if output_norm is None else output_norm(branch))
 
-        attend = partial(self.self_attn, rotate=rotate, context=context, visible=visible)
-        hidden = hidden + self.attention_output_norm(branch(attend, self.attention_conv, self.input_layernorm(hidden)))
-        hidden = hidden + self.mlp_output_norm(branch(self.mlp, self.mlp_conv, self.post_attention_layernorm(hidden)))
+        attn, mlp = (
+            partial(self.self_attn, angles=angles, attend=attend, kernels=kernels),
+            partial(self.mlp, kernels=kernels),
+        )
+        hidden = add_branch(
+            hidden, self.input_layernorm, attn, self.self_attn.o_proj, self.attention_conv, self.attention_output_norm
+        )
+        hidden = add_branch(
+            hidden, self.post_attention_layernorm, mlp, self.mlp.down_proj, self.mlp_conv, self.mlp_output_norm
+        )
         output: Tensor = hidden if self.layer_scalar is None else hidden * self.layer_scalar
         return output
 
@@ -162,41 +172,70 @@ class Model(nn.Module):
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
 
-    def context(self, rows: Tensor, positions: Tensor) -> list[KeysValues]:
+    def join_projections(self) -> None:
+        """For serving, once the weights are on their device: fewer and larger matrix products."""
+        for module in self.modules():
+            if isinstance(module, Attention | Mlp):
+                module.stack.join()
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        config = self.config
+        return CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim, self.fc.weight.dtype)
+
+    @property
+    def attention_rules(self) -> list[AttentionRule]:
+        """One for each layer."""
+        config = self.config
+        return [
+            AttentionRule(config.score_scale, window, config.window_moves, causal) for window, causal in config.layers
+        ]
+
+    def context(self, rows: Tensor, positions: Tensor, kernels: Kernels = PLAIN) -> list[KeysValues]:
         """Each layer's keys and values for the target's rows. No row looks at another, so requests can be mixed."""
-        return self.projected_context(self.hidden_norm(self.fc(rows)), positions)
+        return self.projected_context(self.hidden_norm(self.fc(rows)), positions, kernels)
 
-    def projected_context(self, hidden: Tensor, positions: Tensor) -> list[KeysValues]:
+    def projected_context(self, hidden: Tensor, positions: Tensor, kernels: Kernels = PLAIN) -> list[KeysValues]:
         """The same for rows that have been through `fc` and `hidden_norm`."""
-        rotate = Rotation(self.config, positions)
-        return [layer.self_attn.keys_values(hidden, rotate) for layer in self.layers if isinstance(layer, Layer)]
+        angles = Rotation(self.config, positions).angles
+        attentions = (layer.self_attn for layer in self.layers if isinstance(layer, Layer))
+        return [attention.keys_values(hidden, angles, kernels) for attention in attentions]
 
-    def block(
-        self,
-        anchor_tokens: Tensor,
-        positions: Tensor,
-        context: Iterable[KeysValues],
-        visible: Tensor | Sequence[Tensor],
+    def run_blocks(
+        self, anchor_tokens: Tensor, positions: Tensor, attends: Iterable[Attend], kernels: Kernels
     ) -> Tensor:
         """The final hidden states [batch, anchors, block_size, hidden] of the blocks that start at the anchors.
 
-        `anchor_tokens` is [batch, anchors] and `positions` [batch, anchors, block_size]. `visible` says what each block
-        row attends to: [batch, block rows or 1, context positions + block rows], for all layers or for each.
+        `anchor_tokens` is [batch, anchors] and `positions` [batch, anchors, block_size].
         """
         tokens = torch.full_like(positions, self.config.mask_token_id)
         tokens[..., 0] = anchor_tokens
-        hidden = self.embed_tokens(tokens.flatten(1)) * self.config.embedding_scale
-        rotate = Rotation(self.config, positions.flatten(1))
-        masks = [visible] * len(self.layers) if isinstance(visible, Tensor) else visible
-        for layer, layer_context, mask in zip(self.layers, context, masks, strict=True):
-            hidden = layer(hidden, rotate, layer_context, mask)
+        hidden = self.embed_tokens(tokens.flatten(1))
+        if self.config.embedding_scale != 1:
+            hidden = hidden * self.config.embedding_scale
+        angles = Rotation(self.config, positions.flatten(1)).angles
+        for layer, layer_attend in zip(self.layers, attends, strict=True):
+            hidden = layer(hidden, angles, layer_attend, kernels)
         output: Tensor = self.norm(hidden).unflatten(1, positions.shape[1:])
         return output
 
-    def base_logits(self, hidden: Tensor) -> Tensor:
-        """Before the Markov head or the selector."""
+    def block(self, anchor_tokens: Tensor, positions: Tensor, context: Iterable[KeysValues], visible: Tensor) -> Tensor:
+        """`run_blocks` for training, on a context that lies in no cache.
+
+        `visible` says what each block row attends to: [batch, block rows or 1, context positions + block rows].
+        """
+
+        def attend_to(before: KeysValues, scale: float, queries: Tensor, own: KeysValues) -> Tensor:
+            joined = (torch.cat(parts, dim=1) for parts in zip(before, own, strict=True))
+            return attend(queries, KeysValues(*joined), visible, scale)
+
+        layers = zip(context, self.attention_rules, strict=True)
+        attends = [partial(attend_to, before, rule.scale) for before, rule in layers]
+        return self.run_blocks(anchor_tokens, positions, attends, PLAIN)
+
+    def scale_logits(self, logits: Tensor) -> Tensor:
+        """What follows `lm_head`, before the Markov head or the selector."""
         config = self.config
-        logits: Tensor = self.lm_head(hidden)
         if config.logit_scale != 1:
             logits = logits.float() * config.logit_scale
         return config.logit_cap * torch.tanh(logits.float() / config.logit_cap) if config.logit_cap else logits

@@ -1,4 +1,4 @@
-"""How the pipeline's stages get run: called one operation at a time, or replayed as CUDA graphs."""
+"""The device that a drafter runs on: its memory, its stream and its fast path."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ import mmap
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-# Reads and writes only tensors that outlive it, with shapes that never change, and never waits for the device.
-Stage = Callable[[], None]
+from dsparkd.torch_drafter.kernels import Kernels
+from dsparkd.torch_drafter.stages import Compiler, CudaGraphCompiler
 
-# Libraries pick kernels and allocate workspaces on first use, which they may not do during a capture.
-RUNS_BEFORE_CAPTURE = 2
 # Of a GPU's free memory. The rest is for the stages' temporaries.
 GPU_POOL_SHARE = 0.7
 # Python's mmap has a name for it only from 3.13 on.
@@ -34,18 +33,24 @@ class Pool(NamedTuple):
     discard: Callable[[int], None]
 
 
+class FastPath(NamedTuple):
+    kernels: Kernels
+    make_compiler: Callable[[], Compiler]
+
+
 class Runner:
-    """Runs each stage as it is, on exactly the rows and requests that came."""
+    """The CPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def sizes(self, limit: int) -> list[int]:
-        """The ascending batch sizes to build stages for. A batch is padded to the next one."""
-        return list(range(1, limit + 1))
+    def fast_path(self) -> FastPath | None:
+        """What may serve in place of plain PyTorch, if it passes the self-check."""
+        return None
 
-    def compile(self, stage: Stage) -> Stage:
-        return stage
+    def host_buffer(self, size: int) -> torch.Tensor:
+        """Zeroed bytes that the device can copy to and from while the host goes on."""
+        return torch.zeros(size, dtype=torch.uint8, device="cpu")
 
     def make_pool(self, count: int, page_shape: tuple[int, ...], dtype: torch.dtype) -> Pool:
         """Up to `count` pages. Here a page takes memory only from its first use until it is discarded."""
@@ -71,24 +76,17 @@ class Runner:
 
 
 class CudaRunner(Runner):
-    """A step is hundreds of small kernels, and launching them from Python would take longer than running them."""
-
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        # Stages leave nothing behind in the pool and never overlap, so they can share one in any order.
-        self._pool = torch.cuda.graph_pool_handle()
 
-    def sizes(self, limit: int) -> list[int]:
-        return doubling_sizes(limit)
+    def fast_path(self) -> FastPath:
+        from dsparkd.torch_drafter.gpu import TritonKernels
 
-    def compile(self, stage: Stage) -> Stage:
-        for _ in range(RUNS_BEFORE_CAPTURE):
-            stage()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            stage()
-        return graph.replay
+        return FastPath(TritonKernels(), partial(CudaGraphCompiler, self._stream))
+
+    def host_buffer(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def make_pool(self, count: int, page_shape: tuple[int, ...], dtype: torch.dtype) -> Pool:
         """Graphs need memory that stays in place, so it is all taken now, and the requests share what fits."""
@@ -121,11 +119,6 @@ class CudaRunner(Runner):
                 yield
             finally:
                 self._stream.synchronize()
-
-
-def doubling_sizes(limit: int) -> list[int]:
-    """1, 2, 4 and so on, then `limit`: few graphs, and less than half of any batch is padding."""
-    return [1 << power for power in range((limit - 1).bit_length())] + [limit]
 
 
 def _unregister(arena: NDArray[np.uint8]) -> None:
