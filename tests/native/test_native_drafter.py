@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import struct
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from support import checkpoint_edits as edits
 from support import model_cases as cases
-from support import rounded, wire
+from support import process, rounded, wire
 from support.worker import Worker, run
 
 fixture_of = cache(cases.Fixture)
@@ -139,6 +140,27 @@ def test_the_checkpoint_supplies_the_spec():
     assert (stats["instruction_set"], stats["weights"]) == (BEST, "bf16")
     assert stats["threads"] == len(os.sched_getaffinity(0))
     assert (SLOW_STEP_WARNING in worker.log) == (stats["warm_step_ms"] > 50)
+
+
+def test_the_timing_at_the_start_uses_full_windows():
+    with serve(VANILLA.folder, VANILLA.geometry(300, max_slots=1, max_rows=300)) as worker:
+        worker.wait_for_log("a step with 300 positions in every slot takes")
+
+
+@pytest.mark.release_only
+def test_quantised_weights_halve_the_cache():
+    geometry, config = VANILLA.geometry(4000, max_slots=16, max_rows=4000), VANILLA.config
+    values = 16 * 4000 * config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * config["head_dim"]
+    entry, rows = wire.Entry(0, 1, 0, 4000, 4000, flags=wire.NEW_GEN), bytes(4000 * geometry.row_bytes)
+
+    def resident_bytes(weights):
+        with serve(VANILLA.folder, geometry, "--weights", weights) as worker, worker.session() as session:
+            for slot in range(16):
+                cases.step(session, (replace(entry, slot=slot), rows))
+            return 1024 * process.resident_kib(worker.process.pid)
+
+    # Quantised products take some scratch of their own.
+    assert 1.5 < (resident_bytes("bf16") - resident_bytes("int8")) / values < 2.1
 
 
 def test_fewer_drafts_are_the_first_of_the_whole_block():

@@ -74,7 +74,7 @@ def session_with(fixture, window, dtype=torch.float32, self_check=False):
     spec = read_spec(str(fixture.folder), target=fixture.target, window=window)
     Rotation(model.config, torch.zeros(1))  # Uploads its frequencies, as the runs before a real capture do.
     with ExitStack() as stack:
-        stack.enter_context(patch.object(drafter.TorchDrafter, "_rehearse_ms", return_value=0))
+        stack.enter_context(patch.object(drafter.TorchDrafter, "_rehearse_ms", return_value=0.0))
         if not self_check:
             stack.enter_context(patch.object(drafter.self_check, "check"))
         worker = stack.enter_context(dsparkd.Worker(drafter.TorchDrafter(model, spec, EmulatedGpu(CPU))))

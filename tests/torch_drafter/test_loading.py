@@ -113,4 +113,4 @@ def test_a_step_slower_than_the_clients_deadline_gets_a_warning(step_s, warns, m
     monkeypatch.setattr(time, "perf_counter", lambda: step_s * next(ticks))
     with caplog.at_level(logging.WARNING, "dsparkd"):
         dsparkd.Worker(load(str(VANILLA.folder))).close()
-    assert ("every window full takes 60 ms on cpu" in caplog.text) == warns == bool(caplog.text)
+    assert ("2048 positions in every slot takes 60 ms on cpu" in caplog.text) == warns == bool(caplog.text)

@@ -1,6 +1,8 @@
 """What happens at the start: the comparison of a fast path with plain PyTorch, and the timing."""
 
+import itertools
 import logging
+import time
 
 import pytest
 import torch
@@ -88,12 +90,17 @@ def test_a_fast_path_serves_only_if_it_agrees_with_plain_pytorch(kernels, compil
     assert ("plain PyTorch serves" in caplog.text) == bool(cause) and (cause or "") in caplog.text
 
 
-@pytest.mark.parametrize(("pool_pages", "context"), [(1000, 1000), (2 + 5 * 3, 3 * 64)])
-def test_the_timing_samples_on_windows_as_full_as_the_cache_allows(pool_pages, context, monkeypatch):
+@pytest.mark.parametrize(
+    ("pool_pages", "step_s", "context"), [(1000, 0.9, 3000), (2 + 5 * 3, 0.9, 3 * 64), (1000, 1.1, 256)]
+)
+def test_the_timing_samples_on_windows_as_full_as_the_cache_and_its_patience_allow(
+    pool_pages, step_s, context, monkeypatch
+):
     timed, step, make_pool = [], Pipeline.step, Runner.make_pool
     monkeypatch.setattr(Pipeline, "step", lambda *arguments: (timed.append(arguments[2]), step(*arguments))[1])
     monkeypatch.setattr(Runner, "make_pool", lambda self, count, *rest: make_pool(self, min(count, pool_pages), *rest))
-    drafter = load(str(VANILLA.folder), window=1000, max_slots=5)
+    monkeypatch.setattr(time, "perf_counter", itertools.count(0, step_s).__next__)
+    drafter = load(str(VANILLA.folder), window=3000, max_slots=5)
     dsparkd.Worker(drafter).close()
     assert [(request.end - request.begin, request.wanted) for request in timed[-1]] == [(context, 7)] * 5
     assert all(request.seed for request in timed[-1]) and drafter.stats()["cached_positions"] == 0

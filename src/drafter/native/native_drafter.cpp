@@ -20,8 +20,10 @@ namespace {
 
 constexpr unsigned kMaxThreads = 1024;
 constexpr int kWarmUpSteps = 3;
-/// A step that takes this long gains nothing from warming up, so it is timed only once.
-constexpr std::chrono::seconds kLongStep{1};
+/// The timing grows its contexts up to the window, but not once a step is this far beyond any deadline.
+constexpr std::chrono::seconds kHopelessStep{1};
+constexpr std::uint32_t kFirstTimedContext = 256;
+constexpr std::uint32_t kTimedContextGrowth = 8;
 constexpr std::chrono::milliseconds kDefaultDeadline{50};
 
 unsigned thread_count(unsigned asked) {
@@ -70,18 +72,16 @@ class NativeDrafter final : public Drafter {
   }
 
   void prepare(const Arena& /*arena*/) override {
-    warm_step_ = rehearse();
-    for (int round = 1; round < kWarmUpSteps && warm_step_ < kLongStep; ++round) {
-      warm_step_ = std::min(warm_step_, rehearse());
-    }
+    const std::uint32_t context = time_full_windows();
     for (std::uint32_t slot = 0; slot < spec_.geometry.max_slots; ++slot) reset(slot);
-    log::info("native drafter: {} weights, {}, {} threads; a step with every window full takes {} ms", format_name(),
-              machine_.kernels.name, machine_.pool.size(), whole_ms(warm_step_));
+    log::info("native drafter: {} weights, {}, {} threads; a step with {} positions in every slot takes {} ms",
+              format_name(), machine_.kernels.name, machine_.pool.size(), context, whole_ms(warm_step_));
     if (warm_step_ > kDefaultDeadline) {
       log::warn(
-          "a warmed-up step with every window full takes {} ms, and clients give up after {} ms by default: raise "
-          "their deadline, use fewer slots or a smaller window{} or give it more cores",
-          whole_ms(warm_step_), kDefaultDeadline.count(), format_ == WeightFormat::int4 ? "" : ", use smaller weights");
+          "a warmed-up step with {} positions in every slot takes {} ms, and clients give up after {} ms by default: "
+          "raise their deadline, use fewer slots or a smaller window{} or give it more cores",
+          context, whole_ms(warm_step_), kDefaultDeadline.count(),
+          format_ == WeightFormat::int4 ? "" : ", use smaller weights");
     }
   }
 
@@ -107,12 +107,21 @@ class NativeDrafter final : public Drafter {
     return std::array{"bf16", "int8", "int4"}.at(static_cast<std::size_t>(format_));
   }
 
-  /// Times the largest decode round: every slot drafts on a full window, after all its drafts were accepted.
-  Duration rehearse() {
+  /// Sets `warm_step_`, and gives the context that it holds for.
+  std::uint32_t time_full_windows() {
+    for (std::uint32_t context = kFirstTimedContext;; context *= kTimedContextGrowth) {
+      context = std::min(context, spec_.geometry.window);
+      warm_step_ = Duration::max();
+      for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse(context));
+      if (context == spec_.geometry.window || warm_step_ > kHopelessStep) return context;
+    }
+  }
+
+  /// Times the largest decode round: every slot drafts, after all its drafts were accepted.
+  Duration rehearse(std::int64_t anchor_pos) {
     const Geometry& geometry = spec_.geometry;
     const std::uint32_t requests = geometry.max_slots;
     const std::uint32_t new_rows = std::min({1 + geometry.num_spec, geometry.window, geometry.max_rows / requests});
-    const std::int64_t anchor_pos = geometry.window;
     std::vector<Entry> entries;
     for (std::uint32_t slot = 0; slot < requests; ++slot) {
       entries.push_back({.range = {0, anchor_pos},

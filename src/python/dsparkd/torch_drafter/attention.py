@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 PAGE_POSITIONS = 64
-# Stays all zeros, and fills the unused columns of a page table.
+# No request owns it. It fills the unused columns of a page table.
 BLANK_PAGE = 0
 # Bounds the copy that plain attention makes, unless one request alone is longer.
 MAX_GROUP_PAGES = 64

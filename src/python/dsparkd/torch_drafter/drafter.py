@@ -23,8 +23,10 @@ from dsparkd.torch_drafter.stages import Compiler
 
 CLIENT_DEADLINE_MS = 50
 WARM_UP_STEPS = 3
-# A step that takes this long gains nothing from warming up, so it is timed only once.
-LONG_STEP_MS = 1000
+# The timing grows its contexts up to the window, but not once a step is this far beyond any deadline.
+FIRST_TIMED_CONTEXT = 256
+TIMED_CONTEXT_GROWTH = 8
+HOPELESS_STEP_MS = 1000
 PLAIN_PATH = FastPath(PLAIN, Compiler)
 
 log = logging.getLogger("dsparkd")
@@ -56,13 +58,12 @@ class TorchDrafter(Drafter):
         kernels, make_compiler = checked_path(self._model, self.spec.geometry, self._runner)
         with self._runner.running():
             self._pipeline = Pipeline(self._model, self.spec.geometry, self._runner, kernels, make_compiler())
-        self._warm_step_ms = self._rehearse_ms()
-        if self._warm_step_ms < LONG_STEP_MS:
-            self._warm_step_ms = min(self._rehearse_ms() for _ in range(1, WARM_UP_STEPS))
+        context, self._warm_step_ms = self._time_full_windows()
         if self._warm_step_ms > CLIENT_DEADLINE_MS:
             log.warning(
-                "a warmed-up step with every window full takes %.0f ms on %s, and clients give up after %d ms by "
-                "default: raise their deadline, use fewer slots or a smaller window, or use a faster device",
+                "a warmed-up step with %d positions in every slot takes %.0f ms on %s, and clients give up after %d ms "
+                "by default: raise their deadline, use fewer slots or a smaller window, or use a faster device",
+                context,
                 self._warm_step_ms,
                 self._runner.device,
                 CLIENT_DEADLINE_MS,
@@ -124,11 +125,22 @@ class TorchDrafter(Drafter):
             batch.support[indices[sampled]] = self._draft_tokens.take(results["support"][sampled], mode="clip")
             batch.q[indices[sampled]] = results["counts"][sampled].astype(np.float32) / TOTAL_COUNT
 
-    def _rehearse_ms(self) -> float:
-        """Times the largest decode round: every slot samples on a full window, after all its drafts were accepted."""
+    def _time_full_windows(self) -> tuple[int, float]:
+        """Gives the longest context that was timed, and its time in ms."""
+        geometry = self.spec.geometry
+        # A GPU's pool may be too small for full windows. The slots then share all of it.
+        share = self._pipeline.cache.capacity_pages // geometry.max_slots * PAGE_POSITIONS
+        longest, context = max(1, min(geometry.window, share)), FIRST_TIMED_CONTEXT
+        while True:
+            context = min(context, longest)
+            taken_ms = min(self._rehearse_ms(context) for _ in range(WARM_UP_STEPS))
+            if context == longest or taken_ms > HOPELESS_STEP_MS:
+                return context, taken_ms
+            context *= TIMED_CONTEXT_GROWTH
+
+    def _rehearse_ms(self, end: int) -> float:
+        """Times the largest decode round: every slot samples, after all of its last drafts were accepted."""
         geometry, cache = self.spec.geometry, self._pipeline.cache
-        # A GPU's pool may be too small for that. The slots then share all of it.
-        end = max(1, min(geometry.window, cache.capacity_pages // geometry.max_slots * PAGE_POSITIONS))
         count = min(1 + geometry.num_spec, end, geometry.max_rows // geometry.max_slots)
         slots = [slot for slot in range(geometry.max_slots) if cache.hold(slot, 0, end)]
         if not slots:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dsparkd.spec import Geometry
+from dsparkd.spec import DEFAULT_MAX_MODEL_LEN, Geometry
 from dsparkd.torch_drafter.attention import AttentionRule, Contexts, KeysValues
 from dsparkd.torch_drafter.kernels import PLAIN, Angles, Kernels
 from dsparkd.torch_drafter.model import Model
@@ -24,6 +24,7 @@ from dsparkd.torch_drafter.stages import Compiler
 
 # As a share of the expected result's size. For bfloat16 it is eight times the error of one rounding.
 TOLERANCES = {torch.float32: 2**-10, torch.bfloat16: 2**-5}
+BATCH_REPEATS = 16
 WINDOW = 200
 # A full window that starts inside a page and wraps around its ring of pages, and a context of a few positions.
 REQUESTS = (Request(1, 250, 250 + WINDOW, 0, WINDOW, anchor_token=1), Request(0, 0, 5, WINDOW, 5))
@@ -46,7 +47,9 @@ def check(model: Model, geometry: Geometry, runner: Runner, fast: FastPath) -> N
         if not all(pipeline.cache.hold(request.slot, request.begin, request.end) for request in REQUESTS):
             raise MemoryError("the device has no room for the cache")
         steps = [[request._replace(wanted=1, seed=seed) for request in REQUESTS] for seed in (None, (0, 0))]
-        return torch.tensor(np.array([pipeline.step(rows, step, 2 * WINDOW**2)["margins"].copy() for step in steps]))
+        return torch.tensor(
+            np.array([pipeline.step(rows, step, DEFAULT_MAX_MODEL_LEN)["margins"].copy() for step in steps])
+        )
 
     tolerance = TOLERANCES[model.fc.weight.dtype]
     called = margins_with(Compared(fast.kernels, tolerance), Compiler())
@@ -78,6 +81,12 @@ class Compared(Kernels):
         return self._agreed("attention", *results)
 
     def score(self, logits: Tensor, bias: LowRankBias | None, want_tiles: bool) -> Scores:
+        # A large batch gets a kernel with larger tiles.
+        many = None if bias is None else bias._replace(features=bias.features.repeat(BATCH_REPEATS, 1))
+        self._agreed_scores(logits.repeat(BATCH_REPEATS, 1), many, want_tiles)
+        return self._agreed_scores(logits, bias, want_tiles)
+
+    def _agreed_scores(self, logits: Tensor, bias: LowRankBias | None, want_tiles: bool) -> Scores:
         fast, plain = self._fast.score(logits, bias, want_tiles), PLAIN.score(logits, bias, want_tiles=True)
         assert plain.tiles is not None
         # Rounding errors grow with the terms of a logit, and not with the margin.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -41,6 +42,8 @@ class CudaGraphCompiler(PaddingCompiler):
     """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
+        # Freeing pinned memory or a graph calls CUDA, which must not happen by chance in the middle of a capture.
+        gc.collect()
         self._stream = stream
         # Stages leave nothing behind in the pool and never overlap, so they can share one in any order.
         self._pool = torch.cuda.graph_pool_handle()
