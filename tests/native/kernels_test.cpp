@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 
+#include "drafter/native/key_cache.hpp"
 #include "drafter/native/matrix.hpp"
 
 namespace dspark::native {
@@ -208,7 +209,7 @@ TEST_P(KernelsTest, AnInputThatIsNotFiniteSpoilsItsOwnRowOnly) {
 TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {
   constexpr std::size_t kQueries = 9;
   constexpr std::size_t kKeys = 85;
-  constexpr std::size_t kBf16Keys = 41;
+  constexpr std::size_t kNarrowKeys = 41;
   for (const std::size_t width : {2U, 38U, 128U}) {
     const RowBuffer queries = random_rows(kQueries, width);
     const RowBuffer keys = random_rows(kKeys, width);
@@ -218,24 +219,28 @@ TEST_P(KernelsTest, AttentionMatchesDoubleArithmetic) {
     const auto run = [&](std::size_t first, std::size_t count) {
       return KeyRun::of(keys.slice(first, count), values.slice(first, count));
     };
-    // Rounds the rows in place too, so that the expected values start from the same numbers.
+    const std::size_t cell_bytes = head_bytes(KeyFormat::int16, width);
     const auto narrowed = [&](const RowBuffer& rows) {
-      std::vector<std::uint16_t> bits;
-      for (std::size_t i = 0; i < kBf16Keys * width; ++i) {
-        float& value = rows[i / width][i % width];
-        value = from_bf16(bits.emplace_back(to_bf16(value)));
+      std::vector<std::byte> cells(kNarrowKeys * cell_bytes);
+      for (std::size_t key = 0; key < kNarrowKeys; ++key) {
+        // Puts the row on a grid that the format holds exactly, so that the expected values start from the same
+        // numbers.
+        const float step = std::ldexp(1.0F, -15 - static_cast<int>(key % 3));
+        for (float& value : std::span(rows[key], width))
+          value = step * std::round(std::clamp(value, -1.0F, 1.0F) * 32767);
+        rows[key][key % width] = -32767 * step;
+        narrow_head({rows[key], width}, &cells[key * cell_bytes]);
       }
-      return bits;
+      return cells;
     };
-    const std::vector<std::uint16_t> key_bits = narrowed(keys);
-    const std::vector<std::uint16_t> value_bits = narrowed(values);
-    const KeyRun in_bf16{std::as_bytes(std::span(key_bits)).data(), std::as_bytes(std::span(value_bits)).data(),
-                         width * kBf16Bytes, kBf16Keys, KeyFormat::bf16};
+    const std::vector<std::byte> key_cells = narrowed(keys);
+    const std::vector<std::byte> value_cells = narrowed(values);
+    const KeyRun narrow{key_cells.data(), value_cells.data(), cell_bytes, kNarrowKeys, KeyFormat::int16};
     for (std::size_t first = 0; first < kQueries; first += kernels_.query_lanes) {
       kernels_.attend({queries.first(kQueries),
                        first,
                        std::min(kernels_.query_lanes, kQueries - first),
-                       {in_bf16, run(kBf16Keys, 0), run(kBf16Keys, kKeys - kBf16Keys)},
+                       {narrow, run(kNarrowKeys, 0), run(kNarrowKeys, kKeys - kNarrowKeys)},
                        width,
                        scratch[0],
                        output.first(kQueries),

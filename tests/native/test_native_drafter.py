@@ -159,7 +159,7 @@ def test_quantised_weights_halve_the_cache():
                 cases.step(session, (replace(entry, slot=slot), rows))
             return 1024 * process.resident_kib(worker.process.pid)
 
-    # Quantised products take some scratch of their own.
+    # Each head has a scale too, and quantised products take some scratch.
     assert 1.5 < (resident_bytes("bf16") - resident_bytes("int8")) / values < 2.1
 
 

@@ -15,18 +15,21 @@ from dsparkd.torch_drafter.drafter import TorchDrafter
 from dsparkd.torch_drafter.runner import Runner
 
 
-def round_input(bits):
-    def hook(_module, inputs):
-        bands = inputs[0].split(256, -1)
-        steps = [band.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1) for band in bands]
-        return torch.cat([(band / step).round() * step for band, step in zip(bands, steps, strict=True)], -1)
+def to_levels(values, bits):
+    step = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
+    return (values / step).round() * step
 
-    return hook
+
+def round_input(bits):
+    return lambda _module, inputs: torch.cat([to_levels(band, bits) for band in inputs[0].split(256, -1)], -1)
 
 
 def reference_drafts(fixture, folder, geometry):
     cpu, target = torch.device("cpu"), str(folder / "target")
     model = Checkpoint(str(folder), target).load(cpu, torch.float32)
+    model.join_projections = lambda: None  # Joined ones would pass the hooks by.
+    exact = model.projected_context
+    model.projected_context = lambda *given: [[to_levels(heads, 16) for heads in layer] for layer in exact(*given)]
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and rounded.LAYER_MATRIX.search(name):
             module.register_forward_pre_hook(round_input(8))

@@ -80,6 +80,16 @@ DSPARK_KEEP_SUMS_IN_REGISTERS HWY_NOINLINE inline void mix(const Mixture mixture
   if (item < items) mix_tile<1>(mixture, item, ahead);
 }
 
+HWY_INLINE void widen_head(const std::byte* head, std::size_t head_dim, float* to) {
+  const auto* const levels = reinterpret_cast<const std::int16_t*>(head);
+  const float scale = *reinterpret_cast<const float*>(levels + head_dim);
+  for_lanes(head_dim, [=](auto d, std::size_t i) HWY_ATTR {
+    const auto halves = hn::LoadU(hn::Rebind<std::int16_t, decltype(d)>(), levels + i);
+    const auto words = hn::PromoteTo(hn::RebindToSigned<decltype(d)>(), halves);
+    hn::StoreU(hn::ConvertTo(d, words) * hn::Set(d, scale), d, to + i);
+  });
+}
+
 /// Keys or values as floats.
 struct Piece {
   const float* data = nullptr;
@@ -97,9 +107,11 @@ HWY_INLINE std::size_t for_pieces(const Attention& task, const std::byte* KeyRun
     for (std::size_t first = 0, end = 0; first < run.count; index += end - first, first = end) {
       end = std::min(first + kPieceRows, run.count);
       Piece piece{reinterpret_cast<const float*>(row_at(first)), run.stride_bytes / sizeof(float), end - first};
-      if (run.format == KeyFormat::bf16) {
-        piece = {widened, run.stride_bytes / element_bytes(KeyFormat::bf16), end - first};
-        widen(row_at(first), piece.count * piece.stride, widened);
+      if (run.format == KeyFormat::int16) {
+        piece = {widened, task.head_dim, end - first};
+        for (std::size_t row = 0; row < piece.count; ++row) {
+          widen_head(row_at(first + row), task.head_dim, widened + row * task.head_dim);
+        }
       }
       body(piece, index, Bytes{row_at(end), std::min(kPieceRows, run.count - end) * run.stride_bytes});
     }

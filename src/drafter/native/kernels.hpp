@@ -62,11 +62,11 @@ struct BlockProduct {
   Rows output;
 };
 
-/// How keys and values are stored.
-enum class KeyFormat : std::uint8_t { float32, bf16 };
+/// How a head's key or value is stored. With int16, a float follows the integers, and scales them.
+enum class KeyFormat : std::uint8_t { float32, int16 };
 
-constexpr std::size_t element_bytes(KeyFormat format) {
-  return format == KeyFormat::bf16 ? sizeof(std::uint16_t) : sizeof(float);
+constexpr std::size_t head_bytes(KeyFormat format, std::size_t head_dim) {
+  return format == KeyFormat::int16 ? head_dim * sizeof(std::int16_t) + sizeof(float) : head_dim * sizeof(float);
 }
 
 /// The keys and values of one head at `count` consecutive positions.
@@ -75,7 +75,6 @@ struct KeyRun {
   const std::byte* values = nullptr;
   std::size_t stride_bytes = 0;
   std::size_t count = 0;
-  /// In bf16 the heads must follow each other with no gap.
   KeyFormat format = KeyFormat::float32;
 
   static KeyRun of(Rows keys, Rows values) {

@@ -2,15 +2,33 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <span>
 
 #include "base/slot_memory.hpp"
 #include "drafter/checkpoint/model.hpp"
 #include "drafter/native/buffer.hpp"
 #include "drafter/native/kernels.hpp"
-#include "drafter/native/tensor.hpp"
 #include "dspark/drafter.hpp"
 
 namespace dspark::native {
+
+/// Writes a head in `KeyFormat::int16`.
+inline void narrow_head(std::span<const float> head, std::byte* cell) {
+  // Adding this leaves the nearest integer in a float's low bits, which is far quicker than a call of `lrint`.
+  constexpr float kRounder = 0x1.8p23F;
+  constexpr float kLastLevel = std::numeric_limits<std::int16_t>::max();
+  float largest = 1e-30F;
+  for (const float value : head) largest = std::max(largest, std::abs(value));
+  const float levels_per_unit = kLastLevel / largest;
+  auto* level = reinterpret_cast<std::int16_t*>(cell);
+  for (const float value : head) {
+    *level++ = static_cast<std::int16_t>(std::bit_cast<std::int32_t>(value * levels_per_unit + kRounder));
+  }
+  *reinterpret_cast<float*>(level) = largest / kLastLevel;
+}
 
 /// The keys and values of the context: a ring for each slot, layer and head, with position p in cell p % window.
 /// A request reads only the cells of its range, so a rollback is free, and a cell takes memory only once it is used.
@@ -24,7 +42,7 @@ class KeyCache {
 
   /// What one position of one request takes, over all layers.
   static std::size_t bytes_per_position(const checkpoint::Model& model, KeyFormat format) {
-    return model.layers.size() * 2 * model.key_width() * element_bytes(format);
+    return model.layers.size() * 2 * model.key_heads * head_bytes(format, model.head_dim);
   }
 
   KeyCache(const checkpoint::Model& model, const Geometry& geometry, KeyFormat format)
@@ -48,7 +66,7 @@ class KeyCache {
     const std::size_t first = range.empty() ? 0 : cell_index(range.begin);
     const std::size_t before_wrap = std::min<std::size_t>(range.size(), window_ - first);
     const auto run = [&](std::size_t from, std::size_t count) {
-      return KeyRun{key_at(ring, from), value_at(ring, from), head_bytes(), count, format_};
+      return KeyRun{key_at(ring, from), value_at(ring, from), cell_bytes(), count, format_};
     };
     return {run(first, before_wrap), run(0, range.size() - before_wrap)};
   }
@@ -57,16 +75,16 @@ class KeyCache {
   [[nodiscard]] std::size_t cell_index(std::int64_t position) const {
     return static_cast<std::size_t>(position) % window_;
   }
-  [[nodiscard]] std::size_t head_bytes() const { return head_dim_ * element_bytes(format_); }
+  [[nodiscard]] std::size_t cell_bytes() const { return head_bytes(format_, head_dim_); }
   /// A ring has all its keys and then all its values, so that attention reads each as one stream.
   [[nodiscard]] std::byte* key_at(const Ring& ring, std::size_t cell) const {
-    return memory_.of(ring.slot).data() + ((ring.layer * heads_ + ring.head) * 2 * window_ + cell) * head_bytes();
+    return memory_.of(ring.slot).data() + ((ring.layer * heads_ + ring.head) * 2 * window_ + cell) * cell_bytes();
   }
   [[nodiscard]] std::byte* value_at(const Ring& ring, std::size_t cell) const { return key_at(ring, window_ + cell); }
 
   void write(const float* head, std::byte* cell) const {
-    if (format_ == KeyFormat::bf16) {
-      std::transform(head, head + head_dim_, reinterpret_cast<std::uint16_t*>(cell), to_bf16);
+    if (format_ == KeyFormat::int16) {
+      narrow_head({head, head_dim_}, cell);
     } else {
       std::copy_n(head, head_dim_, reinterpret_cast<float*>(cell));
     }

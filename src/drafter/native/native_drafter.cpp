@@ -34,9 +34,9 @@ unsigned thread_count(unsigned asked) {
   return asked == 0 ? cores : asked;
 }
 
-/// Rounding keys and values to bf16 costs less accuracy than quantising the weights does, and halves the cache.
+/// Quantised products round their inputs to 16 bits or fewer, so a cache of 16 bits loses next to nothing more.
 KeyFormat key_format_for(WeightFormat weights) {
-  return weights == WeightFormat::bf16 ? KeyFormat::float32 : KeyFormat::bf16;
+  return weights == WeightFormat::bf16 ? KeyFormat::float32 : KeyFormat::int16;
 }
 
 RowBuffer rounding_scratch(const checkpoint::Model& model, const Geometry& geometry, WeightFormat format) {
