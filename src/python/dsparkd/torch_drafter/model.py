@@ -186,9 +186,11 @@ class Model(nn.Module):
     @property
     def attention_rules(self) -> list[AttentionRule]:
         """One for each layer."""
-        config = self.config
+        scale, moves = self.config.score_scale, self.config.window_moves
+        # A window that moves counts the query's own position too.
         return [
-            AttentionRule(config.score_scale, window, config.window_moves, causal) for window, causal in config.layers
+            AttentionRule(scale, window - int(moves) if window else None, moves, causal)
+            for window, causal in self.config.layers
         ]
 
     def context(self, rows: Tensor, positions: Tensor, kernels: Kernels = PLAIN) -> list[KeysValues]:
