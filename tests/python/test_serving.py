@@ -65,7 +65,7 @@ def test_a_late_reply_keeps_the_connection_and_is_counted(capfd):
         worker.inject()
         eventually(lambda: client.draft([dsparkd.Ask(0, 1)])[0].outcome == "drafted")
         assert capfd.readouterr().err.count("connected to") == 1
-        assert scrape(worker.metrics_port)['dsparkd_engine_late_rounds_total{engine="late"}'] == 1
+        assert scrape(worker.metrics_port)['dsparkd_engine_late_rounds_total{place="0",engine="late"}'] == 1
 
 
 def test_the_time_that_a_step_waits_for_another_engines_is_the_workers():
