@@ -60,7 +60,8 @@ class Doctor final : public Command {
   [[nodiscard]] Geometry geometry() const {
     if (const auto source = DrafterChoice::checkpoint_in(workers_drafter_);
         source && std::filesystem::exists(*source)) {
-      return checkpoint::spec_for(checkpoint::Checkpoint({.drafter = *source}).model(), spec_).geometry;
+      // With the most slots that a worker might choose.
+      return checkpoint::spec_for(checkpoint::Checkpoint({.drafter = *source}).model(), spec_, {SIZE_MAX}).geometry;
     }
     Geometry given = protocol::overlay(spec_).geometry;
     given.validate();

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "base/allowance.hpp"
 #include "base/text.hpp"
 #include "cli/command.hpp"
 #include "cli/drafter_choice.hpp"
@@ -84,7 +85,12 @@ class Inspect final : public Command {
       const std::string target = checkpoint.target();
       if (!target.empty() && (!checkpoint::is_hub_id(target) || std::filesystem::exists(target))) checkpoint.borrow();
     }
-    const Spec spec = checkpoint::spec_for(checkpoint.model(), given_);
+    const Summary least = memory_of(checkpoint.config(), {});
+    const std::size_t free_bytes = memory_room().bytes;
+    const Spec spec =
+        checkpoint::spec_for(checkpoint.model(), given_,
+                             {free_bytes - std::min(free_bytes, least["weights_bf16_bytes"].get<std::size_t>()),
+                              least["cache_bytes_per_position"].get<std::size_t>()});
     const Summary summary = {
         {"supported", true},
         {"packaging", checkpoint.config().packaging.name},

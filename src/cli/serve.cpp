@@ -43,8 +43,13 @@ Fd queue_signals() {
 
 /// What can be told without loading the model is checked first, while the old child can still be kept.
 void reload(const DrafterChoice& choice, child::Supervisor& supervisor) try {
-  if (const std::optional<Spec> spec = choice.check(supervisor.options().reload_beside))
+  if (std::optional<Spec> spec = choice.check(supervisor.options().reload_beside)) {
+    const Geometry& first = supervisor.first_offer().spec.geometry;
+    spec->geometry.window = first.window;
+    spec->geometry.max_slots = first.max_slots;
+    spec->geometry.max_rows = first.max_rows;
     supervisor.require_same_geometry(*spec);
+  }
   supervisor.reload();
 } catch (const std::exception& error) {
   log::error("the new drafter did not load, so the old one stays: {}", error.what());

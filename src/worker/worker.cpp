@@ -57,6 +57,7 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, Drafter
   dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults),
                                              arena_.bytes.subspan(transport_bytes, sizes.rows_bytes()));
   transport.open(sizes.limits, arena_);
+  log::info("up to {} requests at once, with windows of {} positions", spec.geometry.max_slots, spec.geometry.window);
   thread_ = start_thread("dspark-data", [this](const std::stop_token& stop) { run(stop); });
   if (cpu) pin(thread_, *cpu);
   started_.wait(false);

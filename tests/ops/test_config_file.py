@@ -99,7 +99,9 @@ def test_a_file_that_cannot_be_read(tmp_path, name, cause):
 
 def test_the_other_commands_take_the_workers_file(path, tmp_path):
     (tmp_path / "key").write_text("7" * 64)
-    settings = f"drafter = dspark:{DATA}/checkpoints/vanilla\nkey-file = {tmp_path}/key\nspin-ms = 1\nmax-engines = 2\n"
+    settings = (
+        f"drafter = dspark:{DATA}/checkpoints/vanilla\nkey-file = {tmp_path}/key\nmax-slots = 4\nmax-engines = 2\n"
+    )
     path.write_text(settings)
     with Worker("--config", path, geometry=None) as worker:
         path.write_text(settings + f"listen = 127.0.0.1:{worker.port}\n")

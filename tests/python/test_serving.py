@@ -48,7 +48,8 @@ def test_the_harness_reports_each_engine():
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"), [(["--engines=2"], "is for --serving"), (["--serving", "--prompt-tokens=9-3"], "--prompt-tokens")]
+    ("flags", "complaint"),
+    [(["--engines=2"], "is for --serving"), (["--serving", "--prompt-tokens=9-3"], "--prompt-tokens")],
 )
 def test_the_harness_names_a_wrong_flag(flags, complaint):
     done = run("bench", "127.0.0.1:1", *flags)

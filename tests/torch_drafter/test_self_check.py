@@ -90,17 +90,12 @@ def test_a_fast_path_serves_only_if_it_agrees_with_plain_pytorch(kernels, compil
     assert ("plain PyTorch serves" in caplog.text) == bool(cause) and (cause or "") in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("pool_pages", "step_s", "context"), [(1000, 0.9, 3000), (2 + 5 * 3, 0.9, 3 * 64), (1000, 1.1, 256)]
-)
-def test_the_timing_samples_on_windows_as_full_as_the_cache_and_its_patience_allow(
-    pool_pages, step_s, context, monkeypatch
-):
-    timed, step, make_pool = [], Pipeline.step, Runner.make_pool
+@pytest.mark.parametrize(("step_s", "requests", "context"), [(0.01, 20, 3000), (0.9, 4, 3000), (1.1, 4, 256)])
+def test_the_timing_samples_on_as_many_full_windows_as_its_patience_allows(step_s, requests, context, monkeypatch):
+    timed, step = [], Pipeline.step
     monkeypatch.setattr(Pipeline, "step", lambda *arguments: (timed.append(arguments[2]), step(*arguments))[1])
-    monkeypatch.setattr(Runner, "make_pool", lambda self, count, *rest: make_pool(self, min(count, pool_pages), *rest))
     monkeypatch.setattr(time, "perf_counter", itertools.count(0, step_s).__next__)
-    drafter = load(str(VANILLA.folder), window=3000, max_slots=5)
+    drafter = load(str(VANILLA.folder), window=3000, max_slots=20)
     dsparkd.Worker(drafter).close()
-    assert [(request.end - request.begin, request.wanted) for request in timed[-1]] == [(context, 7)] * 5
+    assert [(request.end - request.begin, request.wanted) for request in timed[-1]] == [(context, 7)] * requests
     assert all(request.seed for request in timed[-1]) and drafter.stats()["cached_positions"] == 0

@@ -14,7 +14,12 @@ MAX_INSTRUCTIONS_PER_ROUND = 13_000
 @pytest.mark.release_only
 def test_a_four_request_round_is_short_and_neither_allocates_nor_locks(tmp_path):
     output = tmp_path / "callgrind.out"
-    callgrind = ["valgrind", "--tool=callgrind", "--toggle-collect=*run_counted_round*", f"--callgrind-out-file={output}"]
+    callgrind = [
+        "valgrind",
+        "--tool=callgrind",
+        "--toggle-collect=*run_counted_round*",
+        f"--callgrind-out-file={output}",
+    ]
     subprocess.run([*callgrind, BUILD / "core_bench", "--benchmark_filter=^counted"], check=True, capture_output=True)
     profile = output.read_text()
 

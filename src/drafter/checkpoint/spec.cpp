@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/setting_error.hpp"
+#include "dspark/row_format.hpp"
 #include "protocol/spec_fields.hpp"
 #include "protocol/wire.hpp"
 
@@ -13,27 +14,15 @@ namespace {
 
 constexpr std::size_t kDefaultWindow = 2048;
 constexpr std::size_t kLongestWindow = 65535;
-constexpr std::uint32_t kFirstReleaseWindow = 128;
+constexpr std::size_t kBatchRows = 2048;
 
-/// The defaults keep clients of the first release connecting, whose checkpoints had a window of 128. Such a client asks
-/// for the rows that it had then, or takes the ready line's spec and needs those rows to hold a whole window.
-Geometry with_sizes(Geometry model, std::uint32_t default_window, const PartialSpec& given) {
-  model.max_slots = given.max_slots.value_or(Geometry{}.max_slots);
-  const std::uint64_t most_rows = protocol::kMaxStepBytes / std::max<std::size_t>(model.row_bytes(), 1);
-  const std::uint64_t old_window = given.window.value_or(kFirstReleaseWindow);
-  const std::uint64_t old_rows = given.max_rows ? *given.max_rows : model.max_slots * old_window;
-
-  if (model.max_slots <= kMaxSlots && old_window <= old_rows && old_rows <= most_rows) {
-    const std::uint64_t room = given.max_rows ? old_rows : most_rows;
-    model.window = given.window.value_or(static_cast<std::uint32_t>(std::min<std::uint64_t>(default_window, room)));
-    model.max_rows = given.max_rows.value_or(std::max(model.window, static_cast<std::uint32_t>(old_rows)));
-  } else {
-    // The first release could not serve this, so it is enough that a decode round of every slot fits.
-    model.window = given.window.value_or(default_window);
-    model.max_rows = given.max_rows.value_or(std::max(Geometry{}.max_rows, model.max_slots * (model.num_spec + 1)));
-  }
-  model.validate();
-  return model;
+std::uint32_t default_max_rows(const Geometry& geometry, const PartialSpec& given) {
+  const std::size_t slots = geometry.max_slots;
+  const std::size_t most_rows = protocol::kMaxStepBytes / std::max<std::size_t>(RowFormat::of(geometry).row_bytes(), 1);
+  // PLI Labs' engine asks for steps that hold a whole window for each of its slots.
+  const std::size_t whole_windows = slots <= kMaxSlots ? slots * given.window.value_or(Geometry{}.window) : 0;
+  return static_cast<std::uint32_t>(std::max({slots * (geometry.num_spec + 1), std::min(kBatchRows, most_rows),
+                                              whole_windows <= most_rows ? whole_windows : 0}));
 }
 
 }  // namespace
@@ -55,10 +44,29 @@ Spec spec_for(const Model& model, const PartialSpec& given) {
   // 0 unless every layer slides.
   const std::size_t sliding = std::ranges::min(model.layers, {}, &LayerMask::sliding_window).sliding_window;
   const std::size_t window = sliding > 0 ? std::min(sliding, kLongestWindow) : kDefaultWindow;
-  geometry = with_sizes(geometry, static_cast<std::uint32_t>(window), given);
+  geometry.window = given.window.value_or(static_cast<std::uint32_t>(window));
+  geometry.max_slots = given.max_slots.value_or(geometry.max_slots);
+  geometry.max_rows = given.max_rows.value_or(default_max_rows(geometry, given));
+  geometry.validate();
   spec.offers_margins = true;
   spec.offers_sampling = model.draft_vocab_size >= kSupportSize;
   return protocol::reconcile(given, spec);
+}
+
+Spec spec_for(const Model& model, PartialSpec given, CacheRoom room) {
+  // The rest is for the worker's buffers and the drafter's scratch, which are made later.
+  const std::size_t positions = room.bytes / 3 * 2 / room.position_bytes;
+  const Geometry usual = spec_for(model, given).geometry;
+  const std::size_t decoding_slots = given.max_rows ? *given.max_rows / (usual.num_spec + 1) : SIZE_MAX;
+  const std::size_t slots =
+      std::clamp<std::size_t>(std::min(positions / usual.window, decoding_slots), 1, kMaxExtendedSlots);
+  given.max_slots = given.max_slots.value_or(static_cast<std::uint32_t>(slots));
+  Spec spec = spec_for(model, given);
+  if (!given.window) {
+    const std::size_t fitting = std::max<std::size_t>(positions / *given.max_slots, Geometry{}.window);
+    spec.geometry.window = static_cast<std::uint32_t>(std::min<std::size_t>(usual.window, fitting));
+  }
+  return spec;
 }
 
 }  // namespace dspark::checkpoint

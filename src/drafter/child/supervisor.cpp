@@ -88,6 +88,15 @@ void Supervisor::give_up(std::string reason) {
   permanent_failure_ = std::move(reason);
 }
 
+PartialSpec Supervisor::with_first_sizes() const {
+  const Geometry& first = first_offer_.spec.geometry;
+  PartialSpec given = options_.given;
+  given.window = first.window;
+  given.max_slots = first.max_slots;
+  given.max_rows = first.max_rows;
+  return given;
+}
+
 void Supervisor::require_same_geometry(const Spec& spec) const {
   if (spec.geometry == first_offer_.spec.geometry) return;
   throw ConfigError("the new drafter has another geometry, which takes a restart of the worker");
@@ -217,7 +226,7 @@ void Supervisor::tend_outgoing() {
 
 std::shared_ptr<Instance> Supervisor::start(Process& process, std::uint64_t number) {
   TimeLimit limit(options_.load_timeout, Clock::now());
-  process.send(load_line(number, options_.given, whole_ms(options_.spin)));
+  process.send(load_line(number, number == 1 ? options_.given : with_first_sizes(), whole_ms(options_.spin)));
   const Report ready = await_report(process, number, Report::Event::ready, limit);
   const protocol::Offer& declared = ready.offer;
   Spec spec = protocol::reconcile(options_.given, declared.spec);

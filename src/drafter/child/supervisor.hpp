@@ -89,6 +89,8 @@ class Supervisor {
   void keep_loaded();
 
  private:
+  /// What later children are given. They may find other memory free than the first, and must still have its sizes.
+  [[nodiscard]] PartialSpec with_first_sizes() const;
   enum class Ending { fault, reload, idle, stop };
 
   struct Run {

@@ -50,9 +50,7 @@ class KeyCache {
         heads_(model.key_heads),
         head_dim_(model.head_dim),
         window_(geometry.window),
-        memory_(geometry.max_slots, window_ * bytes_per_position(model, format), SlotMemory::Layout::plain) {
-    memory_.warn_if_it_cannot_fill();
-  }
+        memory_(geometry.max_slots, window_ * bytes_per_position(model, format), SlotMemory::Layout::plain) {}
 
   void reset(std::size_t slot) const { memory_.discard(slot); }
 

@@ -9,6 +9,7 @@
 #include "base/allowance.hpp"
 #include "base/clock.hpp"
 #include "base/log.hpp"
+#include "base/memory.hpp"
 #include "base/setting_error.hpp"
 #include "drafter/checkpoint/spec.hpp"
 #include "drafter/native/backbone.hpp"
@@ -24,6 +25,8 @@ constexpr int kWarmUpSteps = 3;
 constexpr std::chrono::seconds kHopelessStep{1};
 constexpr std::uint32_t kFirstTimedContext = 256;
 constexpr std::uint32_t kTimedContextGrowth = 8;
+/// It then adds requests, until they are all there or miss the deadline.
+constexpr std::uint32_t kTimedRequestsGrowth = 4;
 constexpr std::chrono::milliseconds kDefaultDeadline{50};
 
 unsigned thread_count(unsigned asked) {
@@ -50,16 +53,17 @@ RowBuffer rounding_scratch(const checkpoint::Model& model, const Geometry& geome
 class NativeDrafter final : public Drafter {
  public:
   NativeDrafter(const NativeOptions& options, const checkpoint::Checkpoint& checkpoint)
-      : spec_(checkpoint::spec_for(checkpoint.model(), options.given)),
-        window_was_given_(options.given.window.has_value()),
+      : window_was_given_(options.given.window.has_value()),
         norm_epsilon_(checkpoint.model().norm_epsilon),
         format_(options.weights),
-        machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)),
-                 rounding_scratch(checkpoint.model(), spec_.geometry, format_)},
+        machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)), {0, 0}},
         weights_(load_weights(checkpoint, machine_, format_)),
+        position_bytes_(KeyCache::bytes_per_position(checkpoint.model(), key_format_for(format_))),
+        spec_(checkpoint::spec_for(checkpoint.model(), options.given, {memory_room().bytes, position_bytes_})),
         backbone_(checkpoint.model(), spec_.geometry, weights_.backbone, key_format_for(format_), machine_),
         heads_(checkpoint.model(), spec_.geometry, weights_.heads, machine_),
         max_model_len_(spec_.max_model_len) {
+    machine_.rounded_input = rounding_scratch(checkpoint.model(), spec_.geometry, format_);
     if (!options.given.identity) spec_.identity = checkpoint.identity();
   }
 
@@ -72,16 +76,19 @@ class NativeDrafter final : public Drafter {
   }
 
   void prepare(const Arena& /*arena*/) override {
-    const std::uint32_t context = time_full_windows();
-    for (std::uint32_t slot = 0; slot < spec_.geometry.max_slots; ++slot) reset(slot);
-    log::info("native drafter: {} weights, {}, {} threads; a step with {} positions in every slot takes {} ms",
-              format_name(), machine_.kernels.name, machine_.pool.size(), context, whole_ms(warm_step_));
+    const Geometry& geometry = spec_.geometry;
+    const std::size_t cache_bytes = position_bytes_ * geometry.window * geometry.max_slots;
+    if (cache_bytes > SlotMemory::kMaxResidentBytes) require_room(cache_bytes, "the full windows");
+    const auto [requests, context] = time_full_windows();
+    for (std::uint32_t slot = 0; slot < geometry.max_slots; ++slot) reset(slot);
+    log::info("native drafter: {} weights, {}, {} threads; a step of {} requests with {} positions takes {} ms",
+              format_name(), machine_.kernels.name, machine_.pool.size(), requests, context, whole_ms(warm_step_));
     if (warm_step_ > kDefaultDeadline) {
       log::warn(
-          "a warmed-up step with {} positions in every slot takes {} ms, and clients give up after {} ms by default: "
-          "raise their deadline, use fewer slots or a smaller window{} or give it more cores",
-          context, whole_ms(warm_step_), kDefaultDeadline.count(),
-          format_ == WeightFormat::int4 ? "" : ", use smaller weights");
+          "a step of {} requests with {} positions takes {} ms, and clients give up after {} ms by default: for so "
+          "many at once, raise their deadline, use a smaller window{} or give it more cores",
+          requests, context, whole_ms(warm_step_), kDefaultDeadline.count(),
+          format_ == WeightFormat::int4 ? "" : " or smaller weights,");
     }
   }
 
@@ -107,20 +114,27 @@ class NativeDrafter final : public Drafter {
     return std::array{"bf16", "int8", "int4"}.at(static_cast<std::size_t>(format_));
   }
 
-  /// Sets `warm_step_`, and gives the context that it holds for.
-  std::uint32_t time_full_windows() {
-    for (std::uint32_t context = kFirstTimedContext;; context *= kTimedContextGrowth) {
-      context = std::min(context, spec_.geometry.window);
+  /// Sets `warm_step_`, and gives the number of requests and the context that it holds for.
+  std::pair<std::uint32_t, std::uint32_t> time_full_windows() {
+    const Geometry& geometry = spec_.geometry;
+    std::uint32_t requests = std::min(kTimedRequestsGrowth, geometry.max_slots);
+    std::uint32_t context = std::min(kFirstTimedContext, geometry.window);
+    while (true) {
       warm_step_ = Duration::max();
-      for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse(context));
-      if (context == spec_.geometry.window || warm_step_ > kHopelessStep) return context;
+      for (int round = 0; round < kWarmUpSteps; ++round) warm_step_ = std::min(warm_step_, rehearse(requests, context));
+      if (context < geometry.window && warm_step_ <= kHopelessStep) {
+        context = std::min(context * kTimedContextGrowth, geometry.window);
+      } else if (requests < geometry.max_slots && warm_step_ <= kDefaultDeadline) {
+        requests = std::min(requests * kTimedRequestsGrowth, geometry.max_slots);
+      } else {
+        return {requests, context};
+      }
     }
   }
 
-  /// Times the largest decode round: every slot drafts, after all its drafts were accepted.
-  Duration rehearse(std::int64_t anchor_pos) {
+  /// Times the largest decode round of so many requests: all of their last drafts were accepted.
+  Duration rehearse(std::uint32_t requests, std::int64_t anchor_pos) {
     const Geometry& geometry = spec_.geometry;
-    const std::uint32_t requests = geometry.max_slots;
     const std::uint32_t new_rows = std::min({1 + geometry.num_spec, geometry.window, geometry.max_rows / requests});
     std::vector<Entry> entries;
     for (std::uint32_t slot = 0; slot < requests; ++slot) {
@@ -148,12 +162,13 @@ class NativeDrafter final : public Drafter {
     return Clock::now() - start;
   }
 
-  Spec spec_;
   bool window_was_given_;
   float norm_epsilon_;
   WeightFormat format_;
   Machine machine_;
   Weights weights_;
+  std::size_t position_bytes_;
+  Spec spec_;
   Backbone backbone_;
   Heads heads_;
   std::int64_t max_model_len_;

@@ -85,6 +85,12 @@ void bind_checkpoint(nb::module_& module) {
              const PartialSpec partial = protocol::partial_spec_from_json(json_of(given));
              return protocol::spec_to_json(checkpoint::spec_for(self.model(), partial)).dump();
            })
+      .def("fitted_spec_json",
+           [](const Checkpoint& self, nb::handle given, std::size_t free_bytes, std::size_t position_bytes) {
+             const PartialSpec partial = protocol::partial_spec_from_json(json_of(given));
+             return protocol::spec_to_json(checkpoint::spec_for(self.model(), partial, {free_bytes, position_bytes}))
+                 .dump();
+           })
       .def("identity", [](const Checkpoint& self) { return to_hex(without_gil([&] { return self.identity(); })); })
       .def("draft_tokens", &Checkpoint::draft_tokens)
       .def("dtype", [](const Checkpoint& self, const std::string& name) { return self.stored(name).dtype; })

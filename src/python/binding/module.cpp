@@ -1,5 +1,6 @@
 #include <nanobind/stl/optional.h>
 
+#include "base/allowance.hpp"
 #include "base/log.hpp"
 #include "drafter/child/host.hpp"
 #include "dspark/sampler.hpp"
@@ -83,6 +84,7 @@ NB_MODULE(_core, module) {
              "Gives None if a logit is NaN or +inf, all are -inf, or there are fewer than 32.");
   module.def("draw_tickets", draw_tickets, nb::arg("key"), nb::arg("step_id"), nb::arg("position"),
              nb::arg("out").noconvert());
+  module.def("free_memory_bytes", [] { return dspark::memory_room().bytes; });
   bind_checkpoint(module);
   bind_child(module);
   bind_client(module);

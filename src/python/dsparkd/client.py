@@ -289,7 +289,13 @@ class Client:
         """`draft`, with the fields of the asks as arrays or one value for all. An anchor token of -1 only stores."""
         seeded = {} if seeds is None else {"seeds": seeds}
         table = _table(
-            slots=slots, anchor_tokens=anchor_tokens, wanted=wanted, verified=verified, sample=sample, awaited=awaited, **seeded
+            slots=slots,
+            anchor_tokens=anchor_tokens,
+            wanted=wanted,
+            verified=verified,
+            sample=sample,
+            awaited=awaited,
+            **seeded,
         )
         count, num_spec = table.shape[1], self.spec.geometry.num_spec
         distributions = (count, num_spec if self.sampled else 0, SUPPORT_SIZE)

@@ -36,6 +36,10 @@ class Checkpoint:
         """With the given fields, and without the files' identity."""
         return Spec.from_json(json.loads(self._reader.spec_json(fields_json(given))))
 
+    def fitted_spec(self, given: Mapping[str, Any], free_bytes: int, position_bytes: int) -> Spec:
+        """The same, with the sizes that are not given chosen for a cache in so much memory."""
+        return Spec.from_json(json.loads(self._reader.fitted_spec_json(fields_json(given), free_bytes, position_bytes)))
+
     def identity(self) -> bytes:
         """The protocol's digest of the files and borrowed tables that make up the model."""
         self._reader.borrow()

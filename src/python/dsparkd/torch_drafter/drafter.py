@@ -27,6 +27,8 @@ WARM_UP_STEPS = 3
 FIRST_TIMED_CONTEXT = 256
 TIMED_CONTEXT_GROWTH = 8
 HOPELESS_STEP_MS = 1000
+# It then adds requests, until they are all there or miss the deadline.
+TIMED_REQUESTS_GROWTH = 4
 PLAIN_PATH = FastPath(PLAIN, Compiler)
 
 log = logging.getLogger("dsparkd")
@@ -46,7 +48,6 @@ class TorchDrafter(Drafter):
         self._max_model_len = spec.max_model_len
         self._warm_step_ms = 0.0
         self._non_finite_entries = 0
-        self._cache_full_entries = 0
 
     def row_projection(self) -> Projection:
         matrix = self._model.fc.weight.detach().to("cpu", torch.bfloat16).view(torch.int16).numpy().view(np.uint16)
@@ -58,11 +59,17 @@ class TorchDrafter(Drafter):
         kernels, make_compiler = checked_path(self._model, self.spec.geometry, self._runner)
         with self._runner.running():
             self._pipeline = Pipeline(self._model, self.spec.geometry, self._runner, kernels, make_compiler())
-        context, self._warm_step_ms = self._time_full_windows()
+        if (share := self._pipeline.cache.capacity_pages / self._pipeline.cache.page_table.size) < 1:
+            raise ConfigError(
+                f"{self._runner.device} has memory for only {max(share, 0):.0%} of the full windows; free some, or "
+                "leave out max_slots or window, which then follow from the memory"
+            )
+        requests, context, self._warm_step_ms = self._time_full_windows()
         if self._warm_step_ms > CLIENT_DEADLINE_MS:
             log.warning(
-                "a warmed-up step with %d positions in every slot takes %.0f ms on %s, and clients give up after %d ms "
-                "by default: raise their deadline, use fewer slots or a smaller window, or use a faster device",
+                "a step of %d requests with %d positions takes %.0f ms on %s, and clients give up after %d ms by "
+                "default: for so many at once, raise their deadline, or use a smaller window or a faster device",
+                requests,
                 context,
                 self._warm_step_ms,
                 self._runner.device,
@@ -79,11 +86,8 @@ class TorchDrafter(Drafter):
         drafting: list[int] = []
         storing: list[int] = []
         for index, entry in enumerate(batch.entries):
-            if self._pipeline.cache.hold(entry.slot, entry.begin, entry.end):
-                (drafting if entry.wanted else storing).append(index)
-            else:
-                batch.failed[index] = 1
-                self._cache_full_entries += 1
+            self._pipeline.cache.hold(entry.slot, entry.begin, entry.end)
+            (drafting if entry.wanted else storing).append(index)
         if indices := drafting + storing:
             requests = [_request(batch.entries[index]) for index in indices]
             results = self._pipeline.step(batch.rows, requests, self._max_model_len)
@@ -105,7 +109,6 @@ class TorchDrafter(Drafter):
             "warm_step_ms": round(self._warm_step_ms, 3),
             "non_finite_entries": self._non_finite_entries,
             "cached_positions": PAGE_POSITIONS * self._pipeline.cache.pages_in_use(),
-            "cache_full_entries": self._cache_full_entries,
         }
 
     def _deliver(
@@ -125,26 +128,25 @@ class TorchDrafter(Drafter):
             batch.support[indices[sampled]] = self._draft_tokens.take(results["support"][sampled], mode="clip")
             batch.q[indices[sampled]] = results["counts"][sampled].astype(np.float32) / TOTAL_COUNT
 
-    def _time_full_windows(self) -> tuple[int, float]:
-        """Gives the longest context that was timed, and its time in ms."""
+    def _time_full_windows(self) -> tuple[int, int, float]:
+        """Gives the requests and the context of the largest step that was timed, and its time in ms."""
         geometry = self.spec.geometry
-        # A GPU's pool may be too small for full windows. The slots then share all of it.
-        share = self._pipeline.cache.capacity_pages // geometry.max_slots * PAGE_POSITIONS
-        longest, context = max(1, min(geometry.window, share)), FIRST_TIMED_CONTEXT
+        requests, context = min(TIMED_REQUESTS_GROWTH, geometry.max_slots), min(FIRST_TIMED_CONTEXT, geometry.window)
         while True:
-            context = min(context, longest)
-            taken_ms = min(self._rehearse_ms(context) for _ in range(WARM_UP_STEPS))
-            if context == longest or taken_ms > HOPELESS_STEP_MS:
-                return context, taken_ms
-            context *= TIMED_CONTEXT_GROWTH
+            taken_ms = min(self._rehearse_ms(range(requests), context) for _ in range(WARM_UP_STEPS))
+            if context < geometry.window and taken_ms <= HOPELESS_STEP_MS:
+                context = min(context * TIMED_CONTEXT_GROWTH, geometry.window)
+            elif requests < geometry.max_slots and taken_ms <= CLIENT_DEADLINE_MS:
+                requests = min(requests * TIMED_REQUESTS_GROWTH, geometry.max_slots)
+            else:
+                return requests, context, taken_ms
 
-    def _rehearse_ms(self, end: int) -> float:
-        """Times the largest decode round: every slot samples, after all of its last drafts were accepted."""
-        geometry, cache = self.spec.geometry, self._pipeline.cache
+    def _rehearse_ms(self, slots: range, end: int) -> float:
+        """Times the largest decode round of these slots: each samples, after all of its last drafts were accepted."""
+        geometry = self.spec.geometry
         count = min(1 + geometry.num_spec, end, geometry.max_rows // geometry.max_slots)
-        slots = [slot for slot in range(geometry.max_slots) if cache.hold(slot, 0, end)]
-        if not slots:
-            raise ConfigError(f"{self._runner.device} has no memory left for the cache; free some, or lower max_rows")
+        for slot in slots:
+            self._pipeline.cache.hold(slot, 0, end)
         rows = np.zeros((len(slots) * count, geometry.row_bytes), dtype=np.uint8)
         requests = [Request(slot, 0, end, slot * count, count, wanted=geometry.num_spec, seed=(0, 0)) for slot in slots]
         start = time.perf_counter()

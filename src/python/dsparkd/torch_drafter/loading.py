@@ -25,8 +25,13 @@ def read_spec(
     max_rows: int | None = None,
     identity: bytes | None = None,
 ) -> Spec:
-    """The spec of a worker that serves `source` with the same options. With `identity`, only the config is read."""
-    return _spec(Checkpoint(source, target), window, num_spec, max_slots, max_rows, identity)
+    """The spec for a client of a worker that serves `source`, by default with 4 slots.
+
+    With `identity`, only the config is read.
+    """
+    checkpoint = Checkpoint(source, target)
+    spec = checkpoint.spec(_given(window=window, num_spec=num_spec, max_slots=max_slots, max_rows=max_rows))
+    return replace(spec, identity=checkpoint.identity() if identity is None else identity)
 
 
 def load(
@@ -50,8 +55,12 @@ def load(
     if dtype not in DTYPES:
         raise ConfigError(f"dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
     checkpoint = Checkpoint(source, target)
-    spec = _spec(checkpoint, window, num_spec, max_slots, max_rows, identity)
-    drafter = TorchDrafter(checkpoint.load(runner.device, DTYPES[dtype]), spec, runner)
+    given = _given(window=window, num_spec=num_spec, max_slots=max_slots, max_rows=max_rows)
+    checkpoint.spec(given)  # Refuses wrong sizes before the weights, which may have to be downloaded.
+    identity = checkpoint.identity() if identity is None else identity
+    model = checkpoint.load(runner.device, DTYPES[dtype])
+    spec = checkpoint.fitted_spec(given, runner.cache_room_bytes(), model.cache_shape.bytes_per_position)
+    drafter = TorchDrafter(model, replace(spec, identity=identity), runner)
     drafter.accepts_smaller_window = window is None
     return drafter
 
@@ -66,14 +75,5 @@ def runner_for(name: str) -> Runner:
     return CudaRunner(torch.device(gpu))
 
 
-def _spec(
-    checkpoint: Checkpoint,
-    window: int | None,
-    num_spec: int | None,
-    max_slots: int | None,
-    max_rows: int | None,
-    identity: bytes | None,
-) -> Spec:
-    sizes = {"window": window, "num_spec": num_spec, "max_slots": max_slots, "max_rows": max_rows}
-    spec = checkpoint.spec({name: value for name, value in sizes.items() if value is not None})
-    return replace(spec, identity=checkpoint.identity() if identity is None else identity)
+def _given(**sizes: int | None) -> dict[str, int]:
+    return {name: value for name, value in sizes.items() if value is not None}

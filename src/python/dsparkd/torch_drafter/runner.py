@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dsparkd import _core
 from dsparkd.torch_drafter.kernels import Kernels
 from dsparkd.torch_drafter.stages import Compiler, CudaGraphCompiler
 
@@ -52,9 +53,13 @@ class Runner:
         """Zeroed bytes that the device can copy to and from while the host goes on."""
         return torch.zeros(size, dtype=torch.uint8, device="cpu")
 
+    def cache_room_bytes(self) -> int:
+        return _core.free_memory_bytes()
+
     def make_pool(self, count: int, page_shape: tuple[int, ...], dtype: torch.dtype) -> Pool:
         """Up to `count` pages. Here a page takes memory only from its first use until it is discarded."""
         page_bytes = math.prod(page_shape) * dtype.itemsize
+        count = max(1, min(count, self.cache_room_bytes() // page_bytes))
         memory = mmap.mmap(-1, count * page_bytes, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
 
         def discard(index: int) -> None:
@@ -88,10 +93,13 @@ class CudaRunner(Runner):
     def host_buffer(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def cache_room_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return int(GPU_POOL_SHARE * torch.cuda.mem_get_info(self.device)[0])
+
     def make_pool(self, count: int, page_shape: tuple[int, ...], dtype: torch.dtype) -> Pool:
-        """Graphs need memory that stays in place, so it is all taken now, and the requests share what fits."""
-        free_bytes, _ = torch.cuda.mem_get_info(self.device)
-        fitting = int(GPU_POOL_SHARE * free_bytes) // (math.prod(page_shape) * dtype.itemsize)
+        """Graphs need memory that stays in place, so it is all taken now."""
+        fitting = self.cache_room_bytes() // (math.prod(page_shape) * dtype.itemsize)
         return Pool(torch.zeros((min(count, fitting), *page_shape), dtype=dtype, device=self.device), lambda _: None)
 
     def register(self, arena: NDArray[np.uint8]) -> None:
