@@ -58,9 +58,10 @@ def main() -> None:
             report = serve_and_bench(engines, step_ms, 10)
             total, least = report["total"], min(engine["drafted_share"] for engine in report["engines"])
             waits = ", ".join(f"{total['wait_us'][quantile] / 1000:.0f}" for quantile in ("p50", "p99"))
+            first_draft = total["first_draft_round"]["p99"]
             print(
                 f"| {engines} | {load:.0%} | {step_ms:.0f} | {total['drafted_share']:.1%} | {least:.1%} "
-                f"| {total['drafted_per_s'] / CAPACITY_PER_S:.0%} | round {total['first_draft_round']['p99']} | {waits} |",
+                f"| {total['drafted_per_s'] / CAPACITY_PER_S:.0%} | round {first_draft} | {waits} |",
                 flush=True,
             )
 

@@ -144,7 +144,7 @@ def test_the_checkpoint_supplies_the_spec():
 
 def test_the_timing_at_the_start_uses_full_windows():
     with serve(VANILLA.folder, VANILLA.geometry(300, max_slots=1, max_rows=300)) as worker:
-        worker.wait_for_log("a step with 300 positions in every slot takes")
+        worker.wait_for_log("requests with 300 positions takes")
 
 
 @pytest.mark.release_only

@@ -60,7 +60,7 @@ def test_a_bad_option_is_refused_by_name(options, cause):
 
 
 def test_an_engine_that_knows_the_identity_needs_only_the_config(tmp_path):
-    served = load(str(VANILLA.folder)).spec
+    served = load(str(VANILLA.folder), max_slots=4).spec
     (VANILLA.copy_to(tmp_path) / "model.safetensors").unlink()
     assert read_spec(str(tmp_path), identity=served.identity) == served == read_spec(str(VANILLA.folder))
 
@@ -113,4 +113,4 @@ def test_a_step_slower_than_the_clients_deadline_gets_a_warning(step_s, warns, m
     monkeypatch.setattr(time, "perf_counter", lambda: step_s * next(ticks))
     with caplog.at_level(logging.WARNING, "dsparkd"):
         dsparkd.Worker(load(str(VANILLA.folder))).close()
-    assert ("2048 positions in every slot takes 60 ms on cpu" in caplog.text) == warns == bool(caplog.text)
+    assert ("4 requests with 2048 positions takes 60 ms on cpu" in caplog.text) == warns == bool(caplog.text)
