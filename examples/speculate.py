@@ -107,6 +107,7 @@ def main() -> None:
         target: Any = AutoModelForCausalLM.from_pretrained(args.target, dtype=dtype)
         target.to(args.device)
         options = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature}
+        options["drafts"] = spec.geometry.num_spec  # All of them, to show the drafter even where it does not pay.
         for prompt in HELD_OUT if args.held_out else args.prompts:
             print(f"\n> {prompt}\n")
             chat = [{"role": "user", "content": prompt}]

@@ -38,7 +38,9 @@ class Sample(NamedTuple):
 class Engine:
     def __init__(self, client: dsparkd.Client) -> None:
         sizes = {"max_requests": REQUESTS, "max_drafts": NUM_SPEC, "vocab_size": VOCABULARY}
-        self.core = EngineCore(client, **sizes, kv_block_size=KV_BLOCK, row_cache_mib=ROW_CACHE_MIB, memory_mib=8192)
+        self.core = EngineCore(
+            client, **sizes, drafts=NUM_SPEC, kv_block_size=KV_BLOCK, row_cache_mib=ROW_CACHE_MIB, memory_mib=8192
+        )
         self._rows, self._copies = np.ones((2, PREFILL_TOKENS, ROW_BYTES), np.uint8)
         self._positions, self._first_places = np.zeros((2, REQUESTS), np.int64)
         self._next_place = itertools.cycle(range(0, 1 << 22, 2 * PREFILL_TOKENS))
@@ -54,7 +56,7 @@ class Engine:
         firsts, zeros, tokens = self._positions[requests], np.zeros_like(requests), int(starts[-1])
         places = np.arange(tokens) + np.repeat(self._first_places[requests] + firsts - starts[:-1], counts)
         by_token = places, np.zeros(tokens, np.int32), self._rows[:tokens]
-        step = TargetStep(requests, starts, firsts, rejected, zeros, zeros, zeros, *by_token)
+        step = TargetStep(requests, starts, firsts, rejected, zeros, zeros, zeros, *by_token, 30.0)
         self._positions[requests] += counts - rejected
         host_us += thread_us(lambda: self.core.submit(self.core.plan(requests), step))
         # The round is the client's, and lies within the deadline. Meanwhile its thread sends the rows.

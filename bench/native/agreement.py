@@ -19,6 +19,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dsparkd
+from dsparkd.engine import Generation
+from dsparkd.engine.taps import Taps
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
@@ -38,28 +40,24 @@ def client(folder: Path, weights: str) -> Iterator[dsparkd.Client]:
             yield connected
 
 
-class Shadowed:
-    """A client that repeats every call to a second one, so that both draft from the same text."""
-
-    def __init__(self, leader: dsparkd.Client, shadow: dsparkd.Client) -> None:
-        self._clients = leader, shadow
-        self.spec, self.sampled = leader.spec, leader.sampled
-        self.blocks: list[tuple[list[int], list[int]]] = []
-
-    def __getattr__(self, method: str) -> Any:
-        return lambda *arguments: [getattr(each, method)(*arguments) for each in self._clients]
-
-    def set_deadlines(self, *_: int) -> None:
-        """A missed deadline would count against a format, so the clients wait long."""
-        for each in self._clients:
-            each.set_deadlines(PATIENCE_MS, PATIENCE_MS)
-
-    def draft(self, asks: list[dsparkd.Ask]) -> Any:
-        (leader,), (shadow,) = (each.draft(asks) for each in self._clients)
-        if (leader.outcome, shadow.outcome) != ("drafted", "drafted"):
-            raise RuntimeError(f"a round gave no drafts: {leader.outcome}, {shadow.outcome}")
-        self.blocks.append((leader.ids.tolist(), shadow.ids.tolist()))
-        return [leader]
+def blocks_along(pair: dsparkd.Client, target: Any, result: Generation) -> list[list[int]]:
+    """The drafts that a client gives at the start of each of the result's rounds."""
+    text = result.sequences[0].tolist()
+    with torch.inference_mode(), Taps(target, pair.spec.geometry.taps) as taps:
+        target(result.sequences)
+        rows = taps.take()[0]
+    anchor_pos, blocks = len(text) - 1 - sum(len(each.tokens) for each in result.rounds), []
+    pair.set_deadlines(PATIENCE_MS, PATIENCE_MS)
+    for each in result.rounds:
+        pair.admit(0)
+        pair.append(0, 0, rows[:anchor_pos])
+        (drafts,) = pair.draft([dsparkd.Ask(0, text[anchor_pos])])
+        pair.release(0)
+        if drafts.outcome != "drafted":
+            raise RuntimeError(f"a round gave no drafts: {drafts.outcome}")
+        blocks.append(drafts.ids.tolist())
+        anchor_pos += len(each.tokens)
+    return blocks
 
 
 def main() -> None:
@@ -73,23 +71,26 @@ def main() -> None:
     target = AutoModelForCausalLM.from_pretrained(arguments.target, dtype=torch.float32)
 
     with client(arguments.drafter, "bf16") as bf16, client(arguments.drafter, arguments.weights) as rounded:
-        pairs: dict[str, Any] = {"bf16": Shadowed(bf16, rounded), arguments.weights: Shadowed(rounded, bf16)}
+        pairs = {"bf16": bf16, arguments.weights: rounded}
+        options = {"max_new_tokens": arguments.max_new_tokens, "drafts": bf16.spec.geometry.num_spec}
+        blocks: list[tuple[list[int], ...]] = []
         round_tokens: dict[str, list[int]] = {name: [] for name in pairs}
         for prompt in HELD_OUT:
             chat = [{"role": "user", "content": prompt}]
             ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)["input_ids"]
-            alone = dsparkd.generate(target, ids, None, max_new_tokens=arguments.max_new_tokens)
+            alone = dsparkd.generate(target, ids, None, **options)
             for name, pair in pairs.items():
-                drafted = dsparkd.generate(target, ids, pair, max_new_tokens=arguments.max_new_tokens)
+                drafted = dsparkd.generate(target, ids, pair, **options)
                 if not torch.equal(drafted.sequences, alone.sequences):
                     sys.exit(f"{name} changed the answer to {prompt!r}")
                 round_tokens[name] += [len(each.tokens) for each in drafted.rounds]
+                if pair is bf16:
+                    blocks += zip(*(blocks_along(each, target, drafted) for each in pairs.values()), strict=True)
 
     print(f"All {len(HELD_OUT)} answers are the target's own, with either format.")
     for name, counts in round_tokens.items():
         print(f"{name}: accepted length {fmean(counts):.3f} over {len(counts)} rounds")
     print(f"The ratio is {fmean(round_tokens[arguments.weights]) / fmean(round_tokens['bf16']):.3f}")
-    blocks = pairs["bf16"].blocks
     same = torch.tensor([block for block, _ in blocks]) == torch.tensor([block for _, block in blocks])
     print(f"In {len(blocks)} rounds on the same text, {arguments.weights} gave bf16's")
     for what, hits in {"first draft": same[:, 0], "draft at any position": same, "whole block": same.all(1)}.items():

@@ -55,6 +55,7 @@ def main() -> None:
         assert worker.stdout is not None
         try:
             options = {"endpoint": f"127.0.0.1:{json.loads(worker.stdout.readline())['port']}", "deadline_ms": 60_000}
+            options["drafts"] = block
             configs: list[dict[str, Any]] = [
                 {"method": "dsparkd", "speculator_options": options},
                 {"method": "dspark", "model": str(drafter), "num_speculative_tokens": block},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "dspark/client.hpp"
 
@@ -28,6 +29,14 @@ struct EngineOptions {
   bool keep_memory = true;
   /// If given, the client's deadline follows the worker's recent times, up to this.
   std::optional<std::chrono::microseconds> max_deadline = {};
+  /// How many drafts to verify for every request. By default, as many as pay, down to none.
+  std::optional<std::uint32_t> drafts = {};
+  /// 2 has two groups of requests take turns, and nothing does so when it pays. The engine must follow
+  /// `StepPlan::groups`.
+  std::optional<std::uint32_t> groups = 1;
+  /// For each number of drafts from 0 on, the most requests for which the engine has a graph of that width. Steps of
+  /// up to the largest graph's tokens then keep to those widths.
+  std::vector<std::uint32_t> graph_requests = {};
 };
 
 struct NewRequest {
@@ -35,6 +44,8 @@ struct NewRequest {
   std::int64_t prefill_tokens = 0;
   /// The KV blocks that it has so far, in order. The rows of a cached prefix are found by them.
   std::span<const std::int64_t> kv_blocks = {};
+  /// Its user gave a seed. All its drafts are then verified in every round, so that timing cannot change its text.
+  bool is_seeded = false;
 };
 
 /// What the core needs of one step.
@@ -45,9 +56,14 @@ struct StepPlan {
   std::uint32_t format_number = 0;
   /// Otherwise the engine need not copy or submit the step.
   bool needs_rows = false;
+  /// Otherwise nobody waits for the step, which is best submitted once the next has been launched.
+  bool brings_drafts = false;
+  /// 0 while only seeded requests get drafts. With 2, the engine should give each step half of its requests in turn,
+  /// and likewise submit a step once the next has been launched.
+  std::uint32_t groups = 0;
 };
 
-/// One pass of the target. The first arrays have a value for each request, and the last three for each token that ran.
+/// One pass of the target. The first arrays have a value for each request, and the next three for each token that ran.
 struct TargetStep {
   std::span<const std::int64_t> requests;
   /// Where each request's tokens start, and then where the last one's end.
@@ -66,24 +82,38 @@ struct TargetStep {
   std::span<const std::int32_t> tokens;
   /// The states of each row, as `Client::append_batch` takes them.
   std::span<const std::byte> rows;
+  /// How long the target took for this step alone, sampling included.
+  std::chrono::nanoseconds target_time{};
 };
 
 /// The drafts that a request should verify next, perhaps none. Valid until the next call of the core.
 struct Proposal {
   std::span<const std::int32_t> ids;
+  /// That each stands if those before it do, by what was accepted so far.
+  std::span<const float> chances;
   /// If they were drawn, `kSupportSize` values for each. The likeliest token that the target has is repeated, with its
   /// q, in the place of those that it lacks; the q of the distinct tokens then need normalising.
   std::span<const std::int32_t> support;
   std::span<const float> q;
+  /// If it is not 0, every request of the step should verify so many, with any tokens as fillers, to keep its graph.
+  std::uint32_t width = 0;
+};
+
+/// The KV blocks whose rows the row cache no longer has. An engine that computes them again makes windows whole.
+struct LostRows {
+  bool all = false;
+  std::vector<std::int64_t> kv_blocks = {};
 };
 
 /// A round is one request's part of one step.
 struct EngineFigures {
   /// Rounds that the client was asked, by `Outcome`.
   std::array<std::uint64_t, static_cast<std::size_t>(Outcome::disabled) + 1> outcomes{};
-  /// Rounds that it was not: for want of a slot, or with a position or token beyond the drafter's.
+  /// Rounds that it was not: for want of a slot, with a position or token beyond the drafter's, or while drafting was
+  /// off.
   std::uint64_t no_slot = 0;
   std::uint64_t out_of_range = 0;
+  std::uint64_t paused = 0;
   /// Drafted rounds whose window had fewer rows than the request has positions for.
   std::uint64_t short_windows = 0;
   /// Rounds that verified drafts, those drafts, and how many of them stood.
@@ -119,14 +149,18 @@ class DSPARK_EXPORT EngineCore {
   void remove_request(std::uint32_t request);
   /// The engine has copied one KV block to another, as it does for a prefix hit that ends inside a block.
   void copy_kv_block(std::int64_t from, std::int64_t to);
+  /// Since the last call.
+  LostRows take_lost_rows();
+  /// Changes `EngineOptions::drafts`. With 0, steps need no rows.
+  void set_drafts(std::optional<std::uint32_t> drafts);
 
   /// Call it for every step, before its rows are made. The step uses up the drafts of its `requests`.
   StepPlan plan(std::span<const std::int64_t> requests);
   /// What the rows of the last plan must go through; null for whole rows.
   [[nodiscard]] std::shared_ptr<const Projection> projection() const;
-  /// Stores the step's rows, begins a round and returns. It first collects the round before, if nobody has.
+  /// Stores the step's rows, begins a round and returns. It first collects the round before, if that brings drafts.
   void submit(const StepPlan& plan, const TargetStep& step);
-  /// Waits for the round in flight, up to its deadline, if any of these requests is in it.
+  /// Waits for the round in flight, up to its deadline, if it brings drafts for any of these requests.
   void collect(std::span<const std::int64_t> requests);
   /// Waits for any round in flight, which leaves the client free for other calls.
   void finish_round();

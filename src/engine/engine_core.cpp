@@ -4,15 +4,18 @@
 
 #include "base/fork_guard.hpp"
 #include "dspark/error.hpp"
-#include "engine/fitted_deadline.hpp"
-#include "engine/proposals.hpp"
-#include "engine/windows.hpp"
-#include "protocol/window.hpp"
+#include "engine/rounds.hpp"
 
 namespace dspark {
 namespace {
 
+using engine::Cadence;
 using engine::Pass;
+using Use = engine::Rounds::Use;
+
+/// Rows are still stored for so many steps without a worker, so that a reconnect or a failover leaves the windows
+/// whole.
+constexpr std::uint64_t kStepsStoredWithoutWorker = 64;
 
 template <typename... Args>
 void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) {
@@ -20,13 +23,13 @@ void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) 
 }
 
 const EngineOptions& validated(const EngineOptions& options) {
-  constexpr std::uint32_t kMostRequests = 1 << 16;
-  if (options.max_requests == 0 || options.max_requests > kMostRequests || options.max_drafts == 0 ||
-      options.max_drafts > UINT8_MAX || options.vocab_size == 0 || options.vocab_size > INT32_MAX) {
-    throw ConfigError(
-        fmt::format("give max_requests from 1 to {}, max_drafts from 1 to {}, and the target's vocab_size",
-                    kMostRequests, UINT8_MAX));
-  }
+  const auto require_within = [](std::string_view name, std::uint32_t value, std::uint32_t most) {
+    if (value == 0 || value > most) throw ConfigError(fmt::format("{} is {}; give from 1 to {}", name, value, most));
+  };
+  require_within("max_requests", options.max_requests, 1 << 16);
+  require_within("max_drafts", options.max_drafts, UINT8_MAX);
+  require_within("vocab_size", options.vocab_size, INT32_MAX);
+  require_within("groups", options.groups.value_or(1), 2);
   return options;
 }
 
@@ -36,13 +39,12 @@ class EngineCore::Parts {
  public:
   Parts(Client& client, const EngineOptions& options)
       : windows(client, options),
-        proposals(options),
+        policy(options),
+        proposals(options, policy.acceptance()),
+        rounds(client, options, {windows, proposals, policy, figures}),
         client_(&client),
         options_(options),
-        asked_(options.max_requests) {
-    asks_.reserve(kMaxExtendedSlots);
-    passes_.reserve(kMaxExtendedSlots);
-    if (options.max_deadline) deadline_.emplace(*options.max_deadline);
+        requests_(options.max_requests) {
     follow_client();
   }
 
@@ -52,20 +54,39 @@ class EngineCore::Parts {
     return static_cast<std::uint32_t>(request);
   }
 
-  void forget_drafts(std::uint32_t request) {
-    proposals.clear(request);
-    asked_[request] = false;
+  void reset_request(std::uint32_t request, bool is_seeded) {
+    proposals.clear(checked(request));
+    decoding_ -= requests_[request].is_decoding ? 1 : 0;
+    requests_[request] = {.is_seeded = is_seeded};
   }
 
   StepPlan plan(std::span<const std::int64_t> requests) {
-    for (const std::int64_t request : requests) proposals.use_up(checked(request));
+    bool any_is_seeded = false;
+    for (const std::int64_t request : requests) {
+      proposals.use_up(checked(request));
+      any_is_seeded |= requests_[request].is_seeded;
+    }
+    const std::optional<Outcome> absence = look_for_worker();
     follow_client();
-    return {++planned_, format_number_, spec_ != nullptr};
+    StepPlan plan{++planned_, format_number_};
+    if (policy.fixed_drafts() == 0U) {
+      figures.paused += requests.size();
+    } else if (absence) {
+      figures.outcomes.at(static_cast<std::size_t>(*absence)) += requests.size();
+      plan.needs_rows = spec_ != nullptr && steps_without_worker_++ < kStepsStoredWithoutWorker;
+    } else {
+      plan.needs_rows = true;
+      plan.groups = policy.cadence() == Cadence::no_drafts ? 0 : policy.cadence() == Cadence::one_group ? 1 : 2;
+      plan.brings_drafts = plan.groups > 0 || any_is_seeded;
+    }
+    return plan;
   }
 
   void submit(const StepPlan& plan, const TargetStep& step) {
     check_shape(step);
-    finish_round();
+    const Time ended_at = Clock::now();
+    const bool can_ask = rounds.prepare(plan.brings_drafts);
+    has_worker_ = has_worker_ && !rounds.take_absence();
     follow_client();
     if (!plan.needs_rows || plan.format_number != format_number_) return;
     require(step.rows.size() == step.tokens.size() * windows.format().states_bytes,
@@ -74,34 +95,49 @@ class EngineCore::Parts {
     if (plan.number != stored_ + 1) windows.forget_cached_rows();
     windows.store(step);
     stored_ = plan.number;
-    for (std::size_t i = 0; i < step.requests.size(); ++i) add_ask(step, i);
-    if (!asks_.empty()) begin_round();
+
+    unasked_ = 0;
+    bool continues = false;
+    for (std::size_t i = 0; i < step.requests.size(); ++i) {
+      continues |= requests_[step.requests[i]].is_decoding;
+      take_pass(plan, step, i, can_ask && has_worker_);
+    }
+    if (!has_worker_) return;
+    if (can_ask) rounds.begin(unasked_, spec_->geometry.window);
+    policy.step_ran({static_cast<std::uint32_t>(step.requests.size()), static_cast<std::uint32_t>(step.tokens.size()),
+                     step.target_time, continues, ended_at},
+                    decoding_);
   }
 
   void collect(std::span<const std::int64_t> requests) {
-    if (std::ranges::any_of(requests, [this](std::int64_t request) { return asked_[checked(request)]; })) {
-      finish_round();
-    }
-  }
-
-  void finish_round() {
-    if (!std::exchange(is_in_flight_, false)) return;
-    const Time waiting_since = Clock::now();
-    const Round& round = client_->wait();
-    const Time now = Clock::now();
-    ++figures.waits;
-    figures.total_wait += now - waiting_since;
-    figures.longest_wait = std::max(figures.longest_wait, now - waiting_since);
-    take_drafts(round, now - began_);
+    const auto is_expected = [this](std::int64_t request) { return proposals.is_expected(checked(request)); };
+    if (rounds.is_awaited() && std::ranges::any_of(requests, is_expected)) rounds.finish();
   }
 
   ForkGuard fork_guard;
-  engine::Windows windows;
-  engine::Proposals proposals;
-  std::shared_ptr<const Projection> projection;
   EngineFigures figures;
+  engine::Windows windows;
+  engine::Policy policy;
+  engine::Proposals proposals;
+  engine::Rounds rounds;
+  std::shared_ptr<const Projection> projection;
 
  private:
+  struct Request {
+    bool is_seeded = false;
+    bool is_decoding = false;
+  };
+
+  /// Nothing if there is one. The client is asked only after a round has found none.
+  std::optional<Outcome> look_for_worker() {
+    if (!rounds.take_absence() && has_worker_) return {};
+    const ClientStatus status = client_->status();
+    has_worker_ = status.connected;
+    if (!has_worker_) return status.disabled ? Outcome::disabled : Outcome::disconnected;
+    steps_without_worker_ = 0;
+    return {};
+  }
+
   /// Takes up a spec that has arrived, or another projection.
   void follow_client() {
     const bool had_spec = spec_ != nullptr;
@@ -138,89 +174,67 @@ class EngineCore::Parts {
     }
   }
 
-  /// Gives how many of the request's drafts the pass has verified.
-  std::uint32_t count_verdicts(const Pass& pass) {
-    const std::uint32_t verified = std::min(proposals.used(pass.request), pass.token_count - 1);
+  /// Counts what the target made of one request's drafts, and asks for its next if there is a use for them.
+  void take_pass(const StepPlan& plan, const TargetStep& step, std::size_t index, bool can_ask) {
+    const Pass pass = Pass::of(step, index);
+    Request& request = requests_[pass.request];
+    const bool is_new = !request.is_decoding;
+    request.is_decoding |= pass.anchor.has_value();
+    decoding_ += is_new && request.is_decoding ? 1 : 0;
+    const std::uint32_t verified = proposals.judge(pass);
     figures.verified_rounds += verified > 0 ? 1 : 0;
     figures.verified_drafts += verified;
     figures.accepted_drafts += std::min(pass.kept.size() - 1, verified);
-    return verified;
-  }
 
-  void add_ask(const TargetStep& step, std::size_t index) {
-    const Pass pass = Pass::of(step, index);
-    const std::uint32_t verified = count_verdicts(pass);
+    const std::uint32_t wants_drafts = pass.anchor ? 1 : 0;
+    const std::optional<Use> use = can_ask ? use_of_drafts(plan, request) : std::nullopt;
+    if (!use) {
+      figures.paused += has_worker_ ? wants_drafts : 0;
+      return;
+    }
     const Geometry& geometry = spec_->geometry;
     const bool is_in_range = pass.kept.end <= spec_->max_model_len && step.anchors[index] < geometry.vocab_size;
     const std::optional<std::uint32_t> slot = windows.slot_after(pass);
     if (!is_in_range || !slot) {
-      (is_in_range ? figures.no_slot : figures.out_of_range) += pass.anchor ? 1 : 0;
+      (is_in_range ? figures.no_slot : figures.out_of_range) += wants_drafts;
+      unasked_ += use == Use::probe ? 0 : wants_drafts;
       return;
     }
-    asks_.push_back({.slot = *slot,
-                     .anchor_token = pass.anchor,
-                     .wanted = static_cast<std::uint8_t>(std::min(options_.max_drafts, geometry.num_spec)),
-                     .verified = static_cast<std::uint8_t>(verified),
-                     .sample = pass.anchor && step.samples[index] != 0,
-                     .seed = step.seeds[index]});
-    passes_.push_back(pass);
+    const std::uint32_t wanted =
+        std::min({options_.max_drafts, geometry.num_spec, policy.fixed_drafts().value_or(~0U)});
+    rounds.add({.slot = *slot,
+                .anchor_token = pass.anchor,
+                .wanted = static_cast<std::uint8_t>(wanted),
+                .verified = static_cast<std::uint8_t>(verified),
+                .sample = pass.anchor && step.samples[index] != 0,
+                .seed = step.seeds[index],
+                .awaited = request.is_seeded},
+               {pass, *use, is_new});
   }
 
-  void begin_round() {
-    if (deadline_) {
-      using std::chrono::microseconds;
-      client_->set_deadlines(std::chrono::ceil<microseconds>(deadline_->get()),
-                             std::chrono::ceil<microseconds>(deadline_->longest()));
-    }
-    began_ = Clock::now();
-    try {
-      client_->submit(asks_);
-    } catch (const UsageError&) {
-      asks_.clear();
-      passes_.clear();
-      throw;
-    }
-    is_in_flight_ = true;
-    for (const Ask& ask : asks_) windows.begin_flight(ask.slot);
-    for (const Pass& pass : passes_) asked_[pass.request] = true;
-  }
-
-  void take_drafts(const Round& round, Duration round_time) {
-    bool any_drafted = false;
-    for (std::size_t i = 0; i < passes_.size(); ++i) {
-      const Pass& pass = passes_[i];
-      const Drafts& drafts = round.drafts[i];
-      ++figures.outcomes.at(static_cast<std::size_t>(drafts.outcome));
-      const bool is_same_request = asked_[pass.request];
-      asked_[pass.request] = false;
-      if (!is_same_request || drafts.outcome != Outcome::drafted) continue;
-      any_drafted = true;
-      figures.short_windows += protocol::is_partial(drafts.window_rows, pass.kept.end, spec_->geometry.window) ? 1 : 0;
-      proposals.offer(pass.request, proposals.keep(pass.request, drafts));
-    }
-    if (deadline_) any_drafted ? deadline_->met(round_time) : deadline_->forget();
-    windows.end_flights();
-    asks_.clear();
-    passes_.clear();
+  [[nodiscard]] std::optional<Use> use_of_drafts(const StepPlan& plan, const Request& request) const {
+    if (plan.brings_drafts && request.is_seeded) return Use::all;
+    if (plan.groups > 0) return policy.fixed_drafts() ? Use::all : Use::chosen;
+    const bool is_probed =
+        policy.is_probing() && request.is_decoding && rounds.size() < engine::Policy::kProbedRequests;
+    return is_probed ? std::optional(Use::probe) : std::nullopt;
   }
 
   Client* client_;
   EngineOptions options_;
   /// Null until a worker has told it.
   const Spec* spec_ = nullptr;
-  std::optional<engine::FittedDeadline> deadline_;
+  bool has_worker_ = false;
+  std::uint64_t steps_without_worker_ = 0;
   std::uint32_t format_number_ = 0;
   /// The numbers of the last plan, and of the last whose rows were stored.
   std::uint64_t planned_ = 0;
   std::uint64_t stored_ = 0;
-
-  // The round that is being made, or is in flight.
-  std::vector<Ask> asks_;
-  std::vector<Pass> passes_;
-  /// For each request, whether it is in that round.
-  std::vector<bool> asked_;
-  bool is_in_flight_ = false;
-  Time began_;
+  std::vector<Request> requests_;
+  /// How many of them are past their prefill.
+  std::uint32_t decoding_ = 0;
+  /// How many of the step at hand should have had drafts, but cannot be asked for.
+  std::uint32_t unasked_ = 0;
 };
 
 EngineCore::EngineCore(Client& client, const EngineOptions& options)
@@ -232,16 +246,20 @@ EngineCore::~EngineCore() {
 }
 
 void EngineCore::add_request(std::uint32_t request, const NewRequest& added) {
-  parts_->forget_drafts(parts_->checked(request));
+  parts_->reset_request(request, added.is_seeded);
   parts_->windows.add_request(request, added);
 }
 
 void EngineCore::remove_request(std::uint32_t request) {
-  parts_->forget_drafts(parts_->checked(request));
+  parts_->reset_request(request, false);
   parts_->windows.remove_request(request);
 }
 
 void EngineCore::copy_kv_block(std::int64_t from, std::int64_t to) { parts_->windows.copy_kv_block(from, to); }
+
+LostRows EngineCore::take_lost_rows() { return parts_->windows.take_lost_rows(); }
+
+void EngineCore::set_drafts(std::optional<std::uint32_t> drafts) { parts_->policy.fix_drafts(drafts); }
 
 StepPlan EngineCore::plan(std::span<const std::int64_t> requests) { return parts_->plan(requests); }
 
@@ -251,7 +269,7 @@ void EngineCore::submit(const StepPlan& plan, const TargetStep& step) { parts_->
 
 void EngineCore::collect(std::span<const std::int64_t> requests) { parts_->collect(requests); }
 
-void EngineCore::finish_round() { parts_->finish_round(); }
+void EngineCore::finish_round() { parts_->rounds.finish(); }
 
 Proposal EngineCore::proposal(std::uint32_t request) const {
   return parts_->proposals.offered(parts_->checked(request));

@@ -7,6 +7,7 @@ namespace {
 
 /// Far more tokens than a GPU holds the keys of. It bounds the tables.
 constexpr std::size_t kMaxPlaces = std::size_t{1} << 26;
+constexpr std::size_t kMaxEvictionsKept = std::size_t{1} << 16;
 
 }  // namespace
 
@@ -16,6 +17,7 @@ RowCache::RowCache(std::size_t capacity_bytes, std::size_t row_bytes)
       rows_(Mapping::uncommitted(capacity_rows_ * row_bytes)),
       prefaulter_(rows_.bytes()) {
   labels_.reserve(capacity_rows_);
+  evicted_places_.reserve(kMaxEvictionsKept);
   prefaulter_.commit_first(Prefaulter::kLeadBytes);
 }
 
@@ -41,6 +43,8 @@ std::uint32_t RowCache::take_index() {
     const std::uint32_t index = next_to_evict_;
     next_to_evict_ = index + 1 == labels_.size() ? 0 : index + 1;
     if (std::exchange(labels_[index].was_used, false)) continue;
+    const std::uint32_t place = labels_[index].place;
+    if (place != kNone && evicted_places_.size() < kMaxEvictionsKept) evicted_places_.push_back(place);
     erase(index);
     return index;
   }

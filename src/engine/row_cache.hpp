@@ -25,6 +25,10 @@ class RowCache {
   void copy(std::int64_t from_place, std::int64_t to_place);
   void clear();
 
+  /// The first 65,536 whose rows have given way since `forget_evictions`.
+  [[nodiscard]] std::span<const std::uint32_t> evicted_places() const { return evicted_places_; }
+  void forget_evictions() { evicted_places_.clear(); }
+
  private:
   static constexpr std::uint32_t kNone = UINT32_MAX;
 
@@ -45,6 +49,7 @@ class RowCache {
   std::vector<Label> labels_;
   std::vector<std::uint32_t> index_by_place_;
   std::uint32_t next_to_evict_ = 0;
+  std::vector<std::uint32_t> evicted_places_;
   Mapping rows_;
   Prefaulter prefaulter_;
 };

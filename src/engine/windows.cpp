@@ -21,17 +21,6 @@ MemoryShares divide(std::size_t budget_bytes, std::uint32_t slots, std::size_t r
 
 }  // namespace
 
-Pass Pass::of(const TargetStep& step, std::size_t index) {
-  const std::int64_t count = step.starts[index + 1] - step.starts[index];
-  const std::int64_t first = step.first_positions[index];
-  const std::int64_t anchor = step.anchors[index];
-  return {static_cast<std::uint32_t>(step.requests[index]),
-          static_cast<std::size_t>(step.starts[index]),
-          static_cast<std::uint32_t>(count),
-          {first, first + count - step.rejected[index]},
-          anchor < 0 ? std::nullopt : std::optional(static_cast<std::int32_t>(anchor))};
-}
-
 Windows::Windows(Client& client, const EngineOptions& options)
     : client_(&client),
       options_(options),
@@ -51,10 +40,23 @@ void Windows::start_over(const Spec& spec) {
   if (shares_.row_cache_bytes < format_.row_bytes()) return;
   places_.resize(requests_.size() * window_);
   cache_.emplace(shares_.row_cache_bytes, format_.row_bytes());
+  has_lost_all_ = true;
 }
 
 void Windows::forget_cached_rows() {
   if (cache_) cache_->clear();
+  has_lost_all_ = true;
+}
+
+LostRows Windows::take_lost_rows() {
+  if (!cache_) return {};
+  LostRows lost{std::exchange(has_lost_all_, false)};
+  for (const std::uint32_t place : cache_->evicted_places()) {
+    const std::int64_t block = place / options_.kv_block_size;
+    if (lost.kv_blocks.empty() || lost.kv_blocks.back() != block) lost.kv_blocks.push_back(block);
+  }
+  cache_->forget_evictions();
+  return lost;
 }
 
 std::int64_t& Windows::place_of(std::uint32_t request, std::int64_t position) {

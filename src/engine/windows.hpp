@@ -2,23 +2,10 @@
 
 #include <bitset>
 
-#include "dspark/engine_core.hpp"
+#include "engine/pass.hpp"
 #include "engine/row_cache.hpp"
 
 namespace dspark::engine {
-
-/// One request's part of a `TargetStep`.
-struct Pass {
-  std::uint32_t request = 0;
-  /// The index of its first token in the step.
-  std::size_t start = 0;
-  std::uint32_t token_count = 0;
-  /// The positions of the tokens that stood. The anchor follows them.
-  Range kept;
-  std::optional<std::int32_t> anchor;
-
-  static Pass of(const TargetStep& step, std::size_t index);
-};
 
 /// Keeps the requests' windows in the client's slots, and as whole as the row cache allows.
 class Windows {
@@ -34,6 +21,7 @@ class Windows {
   void remove_request(std::uint32_t request);
   void copy_kv_block(std::int64_t from, std::int64_t to);
   void store(const TargetStep& step);
+  LostRows take_lost_rows();
 
   /// The request's slot, if its window ends where this pass does.
   [[nodiscard]] std::optional<std::uint32_t> slot_after(const Pass& pass) const;
@@ -77,6 +65,7 @@ class Windows {
   std::bitset<kMaxExtendedSlots> taken_;
   std::bitset<kMaxExtendedSlots> in_flight_;
   std::optional<RowCache> cache_;
+  bool has_lost_all_ = false;
 };
 
 }  // namespace dspark::engine

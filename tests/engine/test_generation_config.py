@@ -43,7 +43,7 @@ def test_greedy_text_is_that_of_transformers(settings, answer):
     drafter = replaying(text, toy_geometry())
     with dsparkd.Worker(drafter) as worker, dsparkd.Client(worker.endpoint, drafter.spec) as client:
         client.wait_ready(PATIENCE_S)
-        result = dsparkd.generate(target, PROMPT, client, max_new_tokens=NEW_TOKENS)
+        result = dsparkd.generate(target, PROMPT, client, max_new_tokens=NEW_TOKENS, drafts=4)
     assert result.sequences.tolist() == [text] and result.accepted_length > 1
 
 

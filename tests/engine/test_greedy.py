@@ -35,7 +35,8 @@ def served(drafter, **options):
 
 
 def generate(target, client, **options):
-    return dsparkd.generate(target, PROMPT, client, **{"max_new_tokens": NEW_TOKENS, **options})
+    """With all drafts, since the times of a busy CPU would otherwise decide how many."""
+    return dsparkd.generate(target, PROMPT, client, **{"max_new_tokens": NEW_TOKENS, "drafts": 4, **options})
 
 
 def has_hooks(model):
@@ -95,6 +96,13 @@ def test_the_text_ends_at_the_token_limit_or_an_end_token_wherever_in_a_block_it
             assert generate(target, client, max_new_tokens=count).sequences.tolist() == [PROMPT + answer[:count]]
             ended = generate(target, client, eos_token_id=answer[count - 1])
             assert ended.sequences.tolist() == [PROMPT + answer[: answer.index(answer[count - 1]) + 1]]
+
+
+def test_by_default_useless_drafts_are_soon_left_out_and_the_client_is_free_between_rounds(target):
+    text = plain_text(target, PROMPT, 200)
+    with served(replaying(text, toy_geometry(), error_rate=1)) as (_, client):
+        result = generate(target, client, drafts=None, max_new_tokens=200, on_round=lambda _: client.worker_stats())
+    assert result.sequences.tolist() == [text] and 0 < sum(each.drafted for each in result.rounds) < 40
 
 
 def test_a_logits_processor_sees_the_drafts_accepted_before(target):

@@ -49,7 +49,7 @@ def serve(text, port=0):
 
 def answer(target, text, client, **options):
     client.wait_ready(PATIENCE_S)
-    result = dsparkd.generate(target, text[:-NEW_TOKENS], client, max_new_tokens=NEW_TOKENS, **options)
+    result = dsparkd.generate(target, text[:-NEW_TOKENS], client, max_new_tokens=NEW_TOKENS, drafts=4, **options)
     assert result.sequences.tolist() == [text]
     return result
 
@@ -102,5 +102,5 @@ def test_generate_projects_rows_for_a_drafter_that_offers_it(target, text):
     with dsparkd.Worker(drafter) as worker, dsparkd.Client(worker.endpoint) as client:
         client.wait_ready(PATIENCE_S)
         for projected in (False, True):
-            dsparkd.generate(target, text[:20], client, max_new_tokens=6, projected_rows=projected)
+            dsparkd.generate(target, text[:20], client, max_new_tokens=6, drafts=3, projected_rows=projected)
     assert kinds == [(projected, token) for projected in (False, True) for _, token in kinds[:4]]

@@ -44,7 +44,7 @@ def sample_texts(target, sampled_session, count):
     ):
         client.wait_ready(PATIENCE_S)
         options = {"max_new_tokens": 100, "temperature": TEMPERATURE}
-        return [dsparkd.generate(target, PROMPT, client, seed=seed, **options) for seed in range(count)]
+        return [dsparkd.generate(target, PROMPT, client, seed=seed, drafts=4, **options) for seed in range(count)]
 
 
 @torch.inference_mode()

@@ -41,7 +41,7 @@ def client_of(drafter):
 
 def generate(target, drafter):
     with client_of(drafter) as client:
-        return dsparkd.generate(target, PROMPT, client, max_new_tokens=NEW_TOKENS)
+        return dsparkd.generate(target, PROMPT, client, max_new_tokens=NEW_TOKENS, drafts=4)
 
 
 @pytest.mark.parametrize("name", [name for name in model_cases.NAMES if model_cases.Fixture(name).target])
@@ -61,7 +61,9 @@ def test_the_taps_on_a_fixtures_own_target_give_the_publishers_drafts(name):
 
     options = {"max_new_tokens": len(text) - len(prompt), "logits_processor": follow_text, "eos_token_id": []}
     with client_of(load(fixture.folder, target=fixture.target, window=40)) as client:
-        assert dsparkd.generate(target, prompt, client, **options).rounds[0].accepted == len(case.ids)
+        assert dsparkd.generate(target, prompt, client, drafts=len(case.ids), **options).rounds[0].accepted == len(
+            case.ids
+        )
 
 
 @pytest.mark.parametrize("family", UNUSUAL)

@@ -162,14 +162,16 @@ def wide_client():
 
 
 def wide_core(client, **options):
-    return EngineCore(client, max_requests=WIDE_SLOTS, max_drafts=1, vocab_size=VOCABULARY, kv_block_size=1, **options)
+    return EngineCore(
+        client, max_requests=WIDE_SLOTS, max_drafts=1, vocab_size=VOCABULARY, kv_block_size=1, drafts=1, **options
+    )
 
 
 def prefill(core, request, first_place):
     requests, zero = np.array([request]), np.zeros(1, np.int64)
     by_token = first_place + np.arange(WIDE_WINDOW), np.zeros(WIDE_WINDOW, np.int32), WIDE_ROWS
     core.add_request(request, WIDE_WINDOW)
-    core.submit(core.plan(requests), TargetStep(requests, np.array([0, WIDE_WINDOW]), *[zero] * 5, *by_token))
+    core.submit(core.plan(requests), TargetStep(requests, np.array([0, WIDE_WINDOW]), *[zero] * 5, *by_token, 1))
     core.finish_round()
 
 

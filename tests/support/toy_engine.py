@@ -71,9 +71,10 @@ class Request:
 
 
 class ToyEngine:
-    def __init__(self, client, max_requests=4, kv_block_size=BLOCK, **options):
+    def __init__(self, client, max_requests=4, kv_block_size=BLOCK, drafts=NUM_SPEC, target_ms=1, **options):
         sizes = {"max_requests": max_requests, "max_drafts": NUM_SPEC, "vocab_size": VOCABULARY}
-        self.core = EngineCore(client, **sizes, kv_block_size=kv_block_size, **options)
+        self.core = EngineCore(client, **sizes, kv_block_size=kv_block_size, drafts=drafts, **options)
+        self.target_ms, self.plan = target_ms, None
         self.requests, self.free_blocks = {}, list(range(4096))
 
     def add(self, index, prompt, cached_blocks=(), cached_tokens=None, **options):
@@ -108,7 +109,8 @@ class ToyEngine:
         counts, *fields = np.array(passes).T.copy()
         zeros = np.zeros_like(indices)
         by_token = np.array(places), np.array(tokens, np.int32), np.array(rows, np.uint64).view(np.uint8)
-        return self.core.plan(indices), TargetStep(indices, np.cumsum([0, *counts]), *fields, zeros, zeros, *by_token)
+        self.plan = self.core.plan(indices)
+        return self.plan, TargetStep(indices, np.cumsum([0, *counts]), *fields, zeros, zeros, *by_token, self.target_ms)
 
     def step(self, indices=None, chunk=1000):
         """Gives how many tokens ran."""

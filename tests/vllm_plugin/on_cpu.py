@@ -27,3 +27,15 @@ ENGINE_ARGUMENTS = {
     "kv_cache_memory_bytes": 1 << 27,
     "compilation_config": {"custom_ops": ["none"]},
 }
+
+
+def allow_async_scheduling(monkeypatch):
+    """The CPU platform turns it off."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    def keep_it(config, check=CpuPlatform.check_and_update_config):
+        wanted = config.scheduler_config.async_scheduling
+        check(config)
+        config.scheduler_config.async_scheduling = wanted
+
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(keep_it))

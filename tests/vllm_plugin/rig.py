@@ -55,7 +55,7 @@ class Worker:
 
 
 class Oracle(Worker):
-    def __init__(self, folder, model=SMOL, taps=TAPS, max_slots=4, tolerance=0.01, vocab_size=None, flags=()):
+    def __init__(self, folder, model=SMOL, taps=TAPS, max_slots=4, tolerance=0.01, vocab_size=None):
         self.folder, self._taps, self._taught = folder, taps, 0
         self._target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         config = self._target.config
@@ -63,7 +63,7 @@ class Oracle(Worker):
             "--drafter=python:oracle:make",
             *(f"--hidden={config.hidden_size}", f"--taps={','.join(map(str, taps))}", "--noise-token=0"),
             *(f"--vocab-size={vocab_size or config.vocab_size}", f"--window={WINDOW}", f"--num-spec={NUM_SPEC}"),
-            *(f"--max-slots={max_slots}", *flags),
+            f"--max-slots={max_slots}",
             ORACLE_FOLDER=str(folder),
             ORACLE_TOLERANCE=str(tolerance),
         )
@@ -90,7 +90,8 @@ class Oracle(Worker):
 
 
 def speculative_config(worker, *, config=None, **options):
-    options = {"endpoint": worker.endpoint, "deadline_ms": 1000 * PATIENCE_S, **options}
+    """With a fixed number of drafts, since the times of a busy CPU would otherwise decide it."""
+    options = {"endpoint": worker.endpoint, "deadline_ms": 1000 * PATIENCE_S, "drafts": NUM_SPEC, **options}
     return {"method": "dsparkd", "speculator_options": options, **(config or {})}
 
 
@@ -107,6 +108,7 @@ class Engine:
             self.client.wait_ready(PATIENCE_S)
 
     def take_figures(self):
+        self.drafting.flush()
         self.drafting.core.finish_round()
         return self.drafting.core.take_figures()
 

@@ -1,5 +1,6 @@
 """The settings that a GPU has by default, and fewer drafts than the worker makes."""
 
+from on_cpu import allow_async_scheduling
 from rig import Engine, Oracle, speculative_config
 
 # So predictable that bfloat16 gives the tokens of float32.
@@ -10,15 +11,9 @@ TEXTS = [
 
 
 def test_every_window_is_right(tmp_path, monkeypatch):
-    from vllm.platforms.cpu import CpuPlatform
-
-    def keep_async_scheduling(config, check=CpuPlatform.check_and_update_config):
-        check(config)  # The CPU platform turns it off here.
-        config.scheduler_config.async_scheduling = True
-
-    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(keep_async_scheduling))
+    allow_async_scheduling(monkeypatch)
     with Oracle(tmp_path, tolerance=0.15) as oracle:
-        config = speculative_config(oracle, config={"num_speculative_tokens": 2})
+        config = speculative_config(oracle, config={"num_speculative_tokens": 2}, drafts=2)
         engine = Engine(config, dtype="bfloat16", async_scheduling=True, max_num_batched_tokens=32)
         assert engine.core.vllm_config.scheduler_config.async_scheduling
         prompts = [engine.llm.get_tokenizer().encode(text.strip()) for text in TEXTS]

@@ -1,7 +1,7 @@
-"""Neither a caller nor a fault of the plug-in's own upsets an engine. It has two ranks, which must stay in step."""
+"""Neither a caller nor a fault of the plug-in's own upsets an engine. It has two ranks, and schedules ahead."""
 
 import pytest
-from on_cpu import ENGINE_ARGUMENTS
+from on_cpu import ENGINE_ARGUMENTS, allow_async_scheduling
 from rig import Oracle, greedy, prompt_of, speculative_config
 from tiny import save_target
 
@@ -20,9 +20,13 @@ def oracle(tmp_path_factory):
 def llm(oracle):
     from vllm import LLM
 
-    config = speculative_config(oracle)
-    arguments = {**ENGINE_ARGUMENTS, "skip_tokenizer_init": True, "tensor_parallel_size": 2}
-    llm = LLM(str(oracle.folder / "target"), speculative_config=config, num_gpu_blocks_override=KV_BLOCKS, **arguments)
+    config = speculative_config(oracle, groups=2)
+    arguments = {**ENGINE_ARGUMENTS, "skip_tokenizer_init": True, "tensor_parallel_size": 2, "async_scheduling": True}
+    with pytest.MonkeyPatch.context() as patch:
+        allow_async_scheduling(patch)
+        llm = LLM(
+            str(oracle.folder / "target"), speculative_config=config, num_gpu_blocks_override=KV_BLOCKS, **arguments
+        )
     yield llm
     llm.llm_engine.engine_core.shutdown()
 
@@ -80,9 +84,21 @@ def test_a_request_that_is_named_like_the_warm_up_is_drafted_and_cached(llm, ora
         assert oracle.take_verdicts() == {"right": 2}
 
 
+def test_two_groups_take_turns_on_both_ranks(llm, oracle, monkeypatch):
+    prompts = [prompt_of(8, seed) for seed in range(20, 24)]
+    answers = [oracle.teach(prompt, 17) for prompt in prompts]
+    scheduler, steps = llm.llm_engine.engine_core.engine_core.scheduler, []
+    schedule = scheduler.schedule
+    monkeypatch.setattr(scheduler, "schedule", lambda *given: (steps.append(schedule(*given)), steps[-1])[1])
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy(17), use_tqdm=False)
+    assert [list(output.outputs[0].token_ids) for output in outputs] == answers
+    assert set(oracle.take_verdicts()) == {"right"} and len(steps) < 17
+    assert sum(len(step.num_scheduled_tokens) == 2 for step in steps) >= 4
+
+
 @pytest.mark.parametrize(
     ("seed", "function"),
-    [(2, "plugin.transfer.to_host"), (3, "engine_core.EngineCore.collect")],
+    [(2, "plugin.transfer.HostCopy.start"), (3, "engine_core.EngineCore.collect")],
 )
 def test_a_fault_in_a_step_costs_only_drafts_and_leaves_no_wrong_row(llm, oracle, seed, function):
     prompt = prompt_of(40, seed)
@@ -106,6 +122,6 @@ def test_a_block_that_was_rewritten_in_a_failed_step_gives_no_rows_of_its_earlie
         assert llm.reset_prefix_cache()
         answer_of(llm, earlier, 1)
     oracle.take_verdicts()
-    fail_in(llm, "plugin.transfer.to_host", {0})
+    fail_in(llm, "plugin.transfer.HostCopy.start", {0})
     assert answer_of(llm, later, 1) == answer == answer_of(llm, later, 1)
     assert oracle.take_verdicts() == {"short": 1}

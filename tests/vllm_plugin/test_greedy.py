@@ -46,18 +46,22 @@ def test_every_draft_stands_and_the_figures_say_so(engine, oracle):
     assert engine.answers([prompt], 17) == [answer]
     figures = expect_every_window_right(engine, oracle)
     assert (figures.verified_rounds, figures.accepted_drafts) == (4, 4 * NUM_SPEC)
-    assert "rounds: drafted 5; short windows: 0; accepted length: 4.00 over 4 rounds; wait: " in figures.line(
-        engine.client.status()
+    assert (
+        "rounds: drafted 5; short windows: 0; accepted length: 4.00 over 4 rounds; drafts verified: 3.0"
+        in figures.line(engine.client.status())
     )
 
 
-def test_rejected_drafts_leave_no_rows_behind(engine, oracle):
+def test_rejected_drafts_leave_no_rows_behind(engine, oracle, monkeypatch):
+    def spoiled(requests, collect=engine.drafting.collect):
+        proposals = collect(requests)
+        proposals.ids[:, 1] = 7
+        return proposals
+
+    monkeypatch.setattr(engine.drafting, "collect", spoiled)
     prompt = prompt_of(20, 2)
     answer = oracle.teach(prompt, 12)
-    with engine.stepping(prompt, 12) as step:
-        while len(step()) < 12:
-            engine.runner.req_states.draft_tokens[:, 1] = 7
-        assert step() == answer
+    assert engine.answers([prompt], 12) == [answer]
     figures = expect_every_window_right(engine, oracle)
     assert figures.accepted_drafts == figures.verified_rounds
 

@@ -26,19 +26,18 @@ def sent(monkeypatch):
     """The rows of each step, as the target gave them and as they were handed to the client."""
     from dsparkd.plugin import transfer
 
-    steps, to_host = [], transfer.to_host
+    steps, start = [], transfer.HostCopy.start
 
-    def spy(staging, requests, on_device, *rest):
-        step = to_host(staging, requests, on_device, *rest)
-        rows = torch.from_numpy(step.rows.copy()).view(torch.bfloat16).view(len(step.tokens), -1)
+    def spy(copy, on_device, projection):
+        start(copy, on_device, projection)
+        rows = torch.from_numpy(copy.wait(None).rows.copy()).view(torch.bfloat16).view(len(on_device.tokens), -1)
         steps.append((torch.cat(on_device.taps, dim=1).bfloat16().float(), rows))
-        return step
 
-    monkeypatch.setattr(transfer, "to_host", spy)
+    monkeypatch.setattr(transfer.HostCopy, "start", spy)
     return steps
 
 
-def test_rows_are_projected_and_new_weights_drop_the_windows_and_the_cached_rows(tmp_path, sent):
+def test_rows_are_projected_and_new_weights_drop_the_windows_and_have_a_prefix_computed_again(tmp_path, sent):
     def expect_projected_by(model):
         whole, projected = sent[-1]
         torch.testing.assert_close(projected.float(), model.hidden_norm(model.fc(whole)), rtol=0.01, atol=0.01)
@@ -64,5 +63,6 @@ def test_rows_are_projected_and_new_weights_drop_the_windows_and_the_cached_rows
             step()
             expect_projected_by(second)
             assert engine.take_figures().short_windows == 1
-        assert engine.answers([prompt], 4) == answers
-        assert engine.take_figures().short_windows == 4
+        (output,) = engine.outputs([prompt], 4)
+        assert [list(output.outputs[0].token_ids)] == answers and output.num_cached_tokens == 0
+        assert engine.take_figures().short_windows == 0

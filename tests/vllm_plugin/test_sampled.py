@@ -1,8 +1,9 @@
-"""Sampled drafts keep the target's distribution, also when the drafter's vocabulary is padded further."""
+"""Sampled drafts keep the target's distribution, also when the drafter's vocabulary is padded further, in two groups."""
 
 import numpy as np
 import pytest
 import torch
+from on_cpu import allow_async_scheduling
 from rig import Engine, Worker, speculative_config
 from skewed import PADDED_VOCABULARY, TARGET_VOCABULARY
 from tiny import HIDDEN, save_target
@@ -19,9 +20,13 @@ def rig(tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
     target = save_target(folder, vocab_size=TARGET_VOCABULARY)
     shape = (f"--hidden={HIDDEN}", "--taps=0", f"--vocab-size={PADDED_VOCABULARY}", "--noise-token=0", "--num-spec=2")
-    with Worker("--drafter=python:skewed:Skewed", *shape, "--max-slots=64") as worker:
-        config = speculative_config(worker, config={"draft_sample_method": "probabilistic"})
-        yield Engine(config, str(folder), skip_tokenizer_init=True, max_num_seqs=64), target
+    with (
+        Worker("--drafter=python:skewed:Skewed", *shape, "--max-slots=64") as worker,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        allow_async_scheduling(patch)
+        config = speculative_config(worker, config={"draft_sample_method": "probabilistic"}, drafts=2, groups=2)
+        yield Engine(config, str(folder), skip_tokenizer_init=True, max_num_seqs=64, async_scheduling=True), target
 
 
 def chi_square(engine, target):
@@ -37,14 +42,14 @@ def chi_square(engine, target):
 def test_the_distribution_is_the_targets(rig):
     assert chi_square(*rig) < CHI_SQUARE_LIMIT
     figures = rig[0].take_figures()
-    assert set(figures.outcomes) == {"drafted"} and 0 < figures.accepted_drafts < 2 * figures.verified_rounds
+    assert (
+        set(figures.outcomes) <= {"drafted", "deferred"} and 0 < figures.accepted_drafts < 2 * figures.verified_rounds
+    )
 
 
 def test_it_is_not_without_the_temperature_factor(rig, monkeypatch):
     write = transfer.DraftLogits.write
-    monkeypatch.setattr(
-        transfer.DraftLogits, "write", lambda self, indices, packed, t: write(self, indices, packed, torch.ones_like(t))
-    )
+    monkeypatch.setattr(transfer.DraftLogits, "write", lambda self, drafts, t: write(self, drafts, torch.ones_like(t)))
     assert chi_square(*rig) > CHI_SQUARE_LIMIT
 
 

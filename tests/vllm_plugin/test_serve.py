@@ -58,5 +58,5 @@ def test_a_chat_request_is_drafted_and_the_log_has_the_figures(tmp_path):
         assert reply.choices[0].message.content == answer
         assert oracle.take_verdicts() == {"right": 3}
     assert (
-        "dsparkd: rounds: drafted 1; short windows: 0; accepted length: 4.00 over 1 rounds; wait: " in log.read_text()
+        "dsparkd: rounds: drafted 1; short windows: 0; accepted length: 4.00 over 1 rounds; drafts v" in log.read_text()
     )

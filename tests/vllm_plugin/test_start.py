@@ -25,7 +25,7 @@ def worker():
 def configure(speculative, **arguments):
     from vllm import EngineArgs
 
-    return EngineArgs(SMOL, speculative_config=speculative, **ENGINE_ARGUMENTS, **arguments).create_engine_config()
+    return EngineArgs(SMOL, speculative_config=speculative, **ENGINE_ARGUMENTS | arguments).create_engine_config()
 
 
 def test_the_endpoint_is_all_that_is_needed(worker):
@@ -43,7 +43,8 @@ def test_the_endpoint_is_all_that_is_needed(worker):
         ({"deadline_ms": "soon"}, "deadline_ms is 'soon'; give a number"),
         ({"identity": "xyz"}, "give 64 hex digits"),
         ({"config": {"num_speculative_tokens": 6}}, "makes 5 drafts a round; lower num_speculative_tokens"),
-        ({"config": {"enable_adaptive_verification": True}}, "adaptive verification is not supported"),
+        ({"drafts": 6}, "drafts is 6; give at most 5"),
+        ({"groups": 3}, "groups is 3; give 1, 2 or auto"),
         (
             {"config": {"rejection_sample_method": "block", "draft_sample_method": "probabilistic"}},
             "block verification of sampled drafts is not supported",
@@ -83,6 +84,38 @@ def test_a_drafter_for_another_target():
 def test_a_feature_that_is_not_served_is_refused_by_name(worker, arguments, feature):
     with pytest.raises(ValueError, match=f"dsparkd: {feature} is not supported; "):
         configure(speculative_config(worker), **arguments)
+
+
+def test_a_users_own_worker_and_scheduler_classes_are_kept_or_refused_by_name(worker, monkeypatch):
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    own = SimpleNamespace(Worker=type("Own", (CPUWorker,), {}), Scheduler=type("Own", (Scheduler,), {}))
+    monkeypatch.setitem(sys.modules, "own", own)
+    config = configure(speculative_config(worker), worker_cls="own.Worker", scheduler_cls="own.Scheduler")
+    assert issubclass(resolve_obj_by_qualname(config.parallel_config.worker_cls), own.Worker)
+    monkeypatch.setattr("dsparkd.vllm.scheduler.FollowsAdvice.__init__", lambda *_, **__: None)
+    assert isinstance(config.scheduler_config.get_scheduler_cls()(vllm_config=config), own.Scheduler)
+    with pytest.raises(ValueError, match=r"dsparkd: scheduler_cls builtins\.object is not supported"):
+        configure(speculative_config(worker), scheduler_cls="builtins.object")
+
+
+@pytest.mark.parametrize(("max_num_seqs", "widths"), [(4, {1: 2, 3: 3, 6: 4}), (1, {6: 1})])
+def test_an_engine_with_graphs_asks_for_those_of_fewer_drafts_too(worker, max_num_seqs, widths):
+    from vllm.config.compilation import CUDAGraphMode
+
+    from dsparkd.vllm.layout import graph_requests
+
+    config = configure(speculative_config(worker, drafts=None), enforce_eager=False, max_num_seqs=max_num_seqs)
+    assert config.get_decode_cudagraph_query_lens(6) == widths
+    manager = SimpleNamespace(
+        cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE,
+        varlen_decode=False,
+        decode_max_reqs=widths,
+        compilation_config=SimpleNamespace(max_cudagraph_capture_size=18, max_decode_cudagraph_capture_tokens=None),
+    )
+    assert graph_requests(manager, 5) == ([2, 0, 3, 0, 0, 3] if max_num_seqs == 4 else [0, 0, 0, 0, 0, 1])
 
 
 def test_the_compile_cache_tells_only_other_taps_apart(worker):

@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include "python/binding/python_client.hpp"
 
@@ -56,6 +57,12 @@ EngineOptions engine_options(const nb::kwargs& given) {
   if (!given["max_deadline_ms"].is_none()) {
     options.max_deadline = from_ms<std::chrono::microseconds>(given["max_deadline_ms"], "max_deadline_ms");
   }
+  const auto count_or_none = [&](const char* name) {
+    return given[name].is_none() ? std::nullopt : std::optional(count(name));
+  };
+  options.drafts = count_or_none("drafts");
+  options.groups = count_or_none("groups");
+  options.graph_requests = nb::cast<std::vector<std::uint32_t>>(given["graph_requests"]);
   return options;
 }
 
@@ -68,38 +75,56 @@ StepPlan plan_step(PythonCore& self, const Numbers& requests) {
 void submit_step(PythonCore& self, const StepPlan& plan, const Numbers& requests, const Numbers& starts,
                  const Numbers& first_positions, const Numbers& rejected, const Numbers& anchors,
                  const Numbers& samples, const Numbers& seeds, const Numbers& kv_places,
-                 const Array<const std::int32_t>& tokens, const Array<const std::uint8_t>& rows) {
-  const TargetStep step{
-      span_of(requests), span_of(starts), span_of(first_positions), span_of(rejected), span_of(anchors),
-      span_of(samples),  span_of(seeds),  span_of(kv_places),       span_of(tokens),   std::as_bytes(span_of(rows))};
+                 const Array<const std::int32_t>& tokens, const Array<const std::uint8_t>& rows, nb::handle target_ms) {
+  const TargetStep step{.requests = span_of(requests),
+                        .starts = span_of(starts),
+                        .first_positions = span_of(first_positions),
+                        .rejected = span_of(rejected),
+                        .anchors = span_of(anchors),
+                        .samples = span_of(samples),
+                        .seeds = span_of(seeds),
+                        .kv_places = span_of(kv_places),
+                        .tokens = span_of(tokens),
+                        .rows = std::as_bytes(span_of(rows)),
+                        .target_time = from_ms<std::chrono::nanoseconds>(target_ms, "target_ms")};
   self.use([&](EngineCore& core) { core.submit(plan, step); });
 }
 
 /// Fills in the arrays of a `Proposals`, which Python has made. A draft that was not drawn gets a certain distribution.
 void collect_drafts(PythonCore& self, const Numbers& requests, const Array<std::int32_t>& counts,
-                    const Array<std::int32_t>& ids, const Array<std::int32_t>& support, const Array<float>& q) {
-  const std::size_t width = ids.shape(1);
+                    const Array<std::int32_t>& ids, const Array<float>& chances, const Array<std::int32_t>& support,
+                    const Array<float>& q) {
+  const std::size_t columns = ids.shape(1);
   self.use([&](EngineCore& core) {
     core.collect(span_of(requests));
+    std::int32_t width = 0;
     for (std::size_t i = 0; i < requests.size(); ++i) {
       const Proposal proposal = core.proposal(static_cast<std::uint32_t>(span_of(requests)[i]));
+      width = std::max(width, static_cast<std::int32_t>(proposal.width));
       span_of(counts)[i] = static_cast<std::int32_t>(proposal.ids.size());
-      std::ranges::copy(proposal.ids, &span_of(ids)[i * width]);
+      std::ranges::copy(proposal.ids, &span_of(ids)[i * columns]);
+      std::ranges::copy(proposal.chances, &span_of(chances)[i * columns]);
       if (support.size() == 0) continue;
       for (std::size_t draft = 0; draft < proposal.ids.size(); ++draft) {
-        std::fill_n(&span_of(support)[(i * width + draft) * kSupportSize], kSupportSize, proposal.ids[draft]);
+        std::fill_n(&span_of(support)[(i * columns + draft) * kSupportSize], kSupportSize, proposal.ids[draft]);
       }
-      std::ranges::copy(proposal.support, &span_of(support)[i * width * kSupportSize]);
-      std::ranges::copy(proposal.q, &span_of(q)[i * width * kSupportSize]);
+      std::ranges::copy(proposal.support, &span_of(support)[i * columns * kSupportSize]);
+      std::ranges::copy(proposal.q, &span_of(q)[i * columns * kSupportSize]);
     }
+    for (std::int32_t& count : span_of(counts)) count = std::max(count, width);
   });
+}
+
+std::optional<std::vector<std::int64_t>> take_lost_blocks(EngineCore& core) {
+  LostRows lost = core.take_lost_rows();
+  return lost.all ? std::nullopt : std::optional(std::move(lost.kv_blocks));
 }
 
 nb::tuple take_figures(EngineCore& core) {
   const EngineFigures figures = core.figures();
   core.reset_figures();
   const auto ms = [](std::chrono::duration<double, std::milli> time) { return time.count(); };
-  return nb::make_tuple(figures.outcomes, figures.no_slot, figures.out_of_range, figures.short_windows,
+  return nb::make_tuple(figures.outcomes, figures.no_slot, figures.out_of_range, figures.paused, figures.short_windows,
                         figures.verified_rounds, figures.verified_drafts, figures.accepted_drafts, figures.waits,
                         ms(figures.total_wait), ms(figures.longest_wait));
 }
@@ -112,7 +137,10 @@ nb::tuple memory_shares(const EngineCore& core) {
 }  // namespace
 
 void bind_engine_core(nb::module_& module) {
-  nb::class_<StepPlan>(module, "StepPlan").def_ro("needs_rows", &StepPlan::needs_rows);
+  nb::class_<StepPlan>(module, "StepPlan")
+      .def_ro("needs_rows", &StepPlan::needs_rows)
+      .def_ro("brings_drafts", &StepPlan::brings_drafts)
+      .def_ro("groups", &StepPlan::groups);
   nb::class_<PythonCore>(module, "EngineCore")
       .def(
           "__init__",
@@ -121,8 +149,11 @@ void bind_engine_core(nb::module_& module) {
           },
           nb::keep_alive<1, 2>())
       .def("add_request",
-           [](PythonCore& self, std::uint32_t request, std::int64_t prefill_tokens, const Numbers& kv_blocks) {
-             self.use([&](EngineCore& core) { core.add_request(request, {prefill_tokens, span_of(kv_blocks)}); });
+           [](PythonCore& self, std::uint32_t request, std::int64_t prefill_tokens, const Numbers& kv_blocks,
+              bool is_seeded) {
+             self.use([&](EngineCore& core) {
+               core.add_request(request, {prefill_tokens, span_of(kv_blocks), is_seeded});
+             });
            })
       .def("remove_request",
            [](PythonCore& self, std::uint32_t request) {
@@ -130,6 +161,13 @@ void bind_engine_core(nb::module_& module) {
            })
       .def("copy_kv_block", [](PythonCore& self, std::int64_t from,
                                std::int64_t to) { self.use([&](EngineCore& core) { core.copy_kv_block(from, to); }); })
+      .def("take_lost_blocks", [](PythonCore& self) { return self.read(take_lost_blocks); })
+      .def(
+          "set_drafts",
+          [](PythonCore& self, std::optional<std::uint32_t> drafts) {
+            self.read([&](EngineCore& core) { core.set_drafts(drafts); });
+          },
+          nb::arg("drafts").none())
       .def("plan", plan_step)
       .def("new_projection",
            [](PythonCore& self) {

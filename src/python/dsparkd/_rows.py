@@ -50,13 +50,13 @@ class Staging:
     def __init__(self) -> None:
         self._buffer: Any = None
 
-    def to_host(self, tensor: Any) -> NDArray[np.uint8]:
-        """One copy and one wait. Gives the tensor's bytes, which are valid until the next call."""
+    def to_host(self, tensor: Any, wait: bool = True) -> NDArray[np.uint8]:
+        """One copy. Gives the tensor's bytes, which are valid until the next call."""
         torch = sys.modules["torch"]
         source = tensor.detach().contiguous().view(torch.uint8).view(-1)
         if self._buffer is None or len(self._buffer) < len(source):
             self._buffer = None  # So that the old and the new are not pinned at once.
             capacity = max(len(source), min(2 * len(source), MAX_STAGING_BYTES))
             self._buffer = torch.empty(capacity, dtype=torch.uint8, pin_memory=source.is_cuda)
-        staged: NDArray[np.uint8] = self._buffer[: len(source)].copy_(source).numpy()
+        staged: NDArray[np.uint8] = self._buffer[: len(source)].copy_(source, non_blocking=not wait).numpy()
         return staged

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ FAILURES = ("disconnected", "timeout", "breaker_open", "worker_error", "bad_repl
 
 
 class TargetStep(NamedTuple):
-    """One pass of the target. The first arrays have a value for each request, and the last three for each token."""
+    """One pass of the target. The first arrays have a value for each request, and the next three for each token."""
 
     requests: NDArray[np.int64]
     # Where each request's tokens start, and then where the last one's end.
@@ -38,13 +39,17 @@ class TargetStep(NamedTuple):
     kv_places: NDArray[np.int64]
     tokens: NDArray[np.int32]
     rows: NDArray[np.uint8]
+    # How long the target took for this step alone, sampling included.
+    target_ms: float
 
 
 class Proposals(NamedTuple):
-    """Request i is to verify the first `counts[i]` of `ids[i]`. The rest of its row is token 0, as a certain draft."""
+    """Request i is to verify the first `counts[i]` of `ids[i]`. Token 0 fills the row, and may count for a graph."""
 
     counts: NDArray[np.int32]
     ids: NDArray[np.int32]
+    # That each stands if those before it do, by what was accepted so far.
+    chances: NDArray[np.float32]
     # For a sampled client, the distribution of each draft. A token may stand in a support more than once, with the
     # same q, and the q of the distinct tokens need normalising.
     support: NDArray[np.int32]
@@ -54,7 +59,7 @@ class Proposals(NamedTuple):
     def none(cls, requests: int, max_drafts: int, sampled: bool) -> Proposals:
         shape = (requests, max_drafts, SUPPORT_SIZE if sampled else 0)
         counts, ids = np.zeros(requests, np.int32), np.zeros(shape[:2], np.int32)
-        return cls(counts, ids, np.zeros(shape, np.int32), np.ones(shape, np.float32))
+        return cls(counts, ids, np.zeros(shape[:2], np.float32), np.zeros(shape, np.int32), np.ones(shape, np.float32))
 
 
 class MemoryShares(NamedTuple):
@@ -66,7 +71,7 @@ class MemoryShares(NamedTuple):
 class Figures(NamedTuple):
     """A round is one request's part of one step."""
 
-    # The client's outcomes, and "no_slot" and "out_of_range" for rounds that it was not asked.
+    # The client's outcomes, and "no_slot", "out_of_range" and "paused" for rounds that it was not asked.
     outcomes: Counter[str]
     # Drafted rounds whose window had fewer rows than the request has positions for.
     short_windows: int
@@ -85,6 +90,7 @@ class Figures(NamedTuple):
         if self.verified_rounds:
             length = 1 + self.accepted_drafts / self.verified_rounds
             parts.append(f"accepted length: {length:.2f} over {self.verified_rounds} rounds")
+            parts.append(f"drafts verified: {self.verified_drafts / self.verified_rounds:.1f} a round")
         if self.waits:
             parts.append(f"wait: {self.total_wait_ms / self.waits:.1f} ms a step, {self.longest_wait_ms:.1f} at most")
         if any(self.outcomes[outcome] for outcome in FAILURES) and status.last_failure:
@@ -114,9 +120,12 @@ class EngineCore:
         row_cache_mib: float = 4096,
         keep_memory: bool = True,
         max_deadline_ms: float | None = None,
+        drafts: int | None = None,
+        groups: int | None = 1,
+        graph_requests: Sequence[int] = (),
     ) -> None:
         self.client = client
-        self._max_drafts = max_drafts
+        self.max_drafts = max_drafts
         self._projection: Projection | None = None
         self._core = _core.EngineCore(
             client._client,
@@ -130,17 +139,30 @@ class EngineCore:
             row_cache_bytes=int(row_cache_mib * MIB),
             keep_memory=keep_memory,
             max_deadline_ms=max_deadline_ms,
+            drafts=drafts,
+            groups=groups,
+            graph_requests=list(graph_requests),
         )
 
-    def add_request(self, request: int, prefill_tokens: int, kv_blocks: ArrayLike = ()) -> None:
+    def add_request(
+        self, request: int, prefill_tokens: int, kv_blocks: ArrayLike = (), *, is_seeded: bool = False
+    ) -> None:
         """For a new request, or one that comes back after preemption. It replaces whichever had that number."""
-        self._core.add_request(request, prefill_tokens, np.asarray(kv_blocks, np.int64))
+        self._core.add_request(request, prefill_tokens, np.asarray(kv_blocks, np.int64), is_seeded)
 
     def remove_request(self, request: int) -> None:
         self._core.remove_request(request)
 
     def copy_kv_block(self, source: int, destination: int) -> None:
         self._core.copy_kv_block(source, destination)
+
+    def take_lost_blocks(self) -> list[int] | None:
+        """The KV blocks whose rows the row cache has lost since the last call; None for all."""
+        return self._core.take_lost_blocks()
+
+    def set_drafts(self, drafts: int | None) -> None:
+        """How many to verify for every request; None for as many as pay."""
+        self._core.set_drafts(drafts)
 
     def plan(self, requests: NDArray[np.int64]) -> StepPlan:
         """Call it for every step, before its rows are made. The step uses up the drafts of its requests."""
@@ -158,7 +180,7 @@ class EngineCore:
 
     def collect(self, requests: NDArray[np.int64]) -> Proposals:
         """What these requests are to verify next. It waits, up to the deadline, if their round is in flight."""
-        proposals = Proposals.none(len(requests), self._max_drafts, self.client.sampled)
+        proposals = Proposals.none(len(requests), self.max_drafts, self.client.sampled)
         self._core.collect(requests, *proposals)
         return proposals
 
@@ -168,8 +190,8 @@ class EngineCore:
 
     def take_figures(self) -> Figures:
         """Since the last call."""
-        outcomes, no_slot, out_of_range, *rest = self._core.take_figures()
-        unasked = {"no_slot": no_slot, "out_of_range": out_of_range}
+        outcomes, no_slot, out_of_range, paused, *rest = self._core.take_figures()
+        unasked = {"no_slot": no_slot, "out_of_range": out_of_range, "paused": paused}
         return Figures(+Counter(dict(zip(OUTCOMES, outcomes, strict=True)) | unasked), *rest)
 
     def memory(self) -> MemoryShares:

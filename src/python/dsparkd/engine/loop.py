@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from dsparkd import Client
 from dsparkd.engine.policy import LogitsProcessor, Policy, make_processors
-from dsparkd.engine.remote import NO_PROPOSAL, RemoteDrafter
+from dsparkd.engine.remote import NO_PROPOSAL, Pass, RemoteDrafter
 from dsparkd.engine.report import Generation, Round
 from dsparkd.engine.target import TargetModel, unwrapped
 
@@ -33,6 +33,7 @@ def generate(
     max_deadline_ms: int = 5000,
     on_round: Callable[[Round], None] | None = None,
     projected_rows: bool = True,
+    drafts: int | None = None,
 ) -> Generation:
     """Continues one prompt with a causal language model, faster where the worker's drafts are right.
 
@@ -43,6 +44,7 @@ def generate(
     `logits_processor` runs after the config's penalties and the temperature, and before its top-k and the like. The
     client's deadlines are refitted every round, up to `max_deadline_ms`. `on_round` sees the prefill and each round.
     With `projected_rows`, it calls the client's `prefer_projected_rows`, if the client is connected.
+    It verifies as many drafts as pay, down to none, unless `drafts` fixes their number.
     """
     model = unwrapped(model)
     text = _prompt_tokens(input_ids, model.config.get_text_config().vocab_size)
@@ -50,38 +52,42 @@ def generate(
         raise ValueError("max_new_tokens and max_deadline_ms must be at least 1, and temperature finite and 0 or more")
     eos_tokens = _eos_tokens(model, eos_token_id)
     processors = make_processors(model, text, max_new_tokens, temperature, eos_tokens, logits_processor)
-    seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
+    is_seeded, seed = seed is not None, secrets.randbits(63) if seed is None else int(seed) % 2**63
     policy = Policy(processors, eos_tokens, seed if temperature else None)
     target = TargetModel(model, client.spec.geometry.num_spec if client else 0)
     end = len(text) + max_new_tokens
     rounds: list[Round] = []
-    ran, unused = list(text), 0
+    last = Pass(list(text), 0, 0)
 
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
         remote = None
         if client:
-            remote = stack.enter_context(RemoteDrafter(model, client, slot, policy.seed, max_deadline_ms))
+            options = {"first_slot": slot, "max_deadline_ms": max_deadline_ms, "drafts": drafts}
+            remote = stack.enter_context(RemoteDrafter(model, client, policy.seed, is_seeded, **options))
             # A projection that came later would drop the prompt's rows.
             if projected_rows and client.status().connected:
                 client.prefer_projected_rows()
 
         while not rounds or (len(text) < end and text[-1] not in policy.eos_tokens):
             known = len(text)
-            proposal = remote.propose(text, ran, unused, end - known - 1) if remote and rounds else NO_PROPOSAL
-            drafts, outcome, draft_ms = proposal
+            chosen, outcome, draft_ms = (
+                remote.propose(text, last, end - known - 1) if remote and rounds else NO_PROPOSAL
+            )
             start = time.perf_counter()
             if rounds:
-                ran = [text[-1], *(draft.token for draft in drafts)]
+                ran = [text[-1], *(draft.token for draft in chosen)]
                 logits = target.extend(ran)
             else:
-                logits = target.prefill(text, client.spec.geometry.window if client else 0)
-            accepted = policy.verify(text, logits, drafts)
+                ran, logits = last.tokens, target.prefill(text, client.spec.geometry.window if client else 0)
+            accepted = policy.verify(text, logits, chosen)
             # The newest token is the next anchor and has no row yet, even if it is a draft that ended the text.
-            unused = len(drafts) - (len(text) - 1 - known)
+            unused = len(chosen) - (len(text) - 1 - known)
             target.roll_back(unused)
-            target_ms = 1000 * (time.perf_counter() - start)
-            rounds.append(Round(tuple(text[known:]), len(drafts), accepted, outcome, draft_ms, target_ms))
+            last = Pass(ran, unused, 1000 * (time.perf_counter() - start))
+            if remote:
+                draft_ms += remote.end_round()
+            rounds.append(Round(tuple(text[known:]), len(chosen), accepted, outcome, draft_ms, last.target_ms))
             if on_round:
                 on_round(rounds[-1])
     return Generation(torch.tensor([text], device=model.device), rounds[0], tuple(rounds[1:]))

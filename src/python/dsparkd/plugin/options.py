@@ -9,7 +9,9 @@ from typing import Any
 
 from dsparkd import ConfigError
 
-TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file", "drafter")
+TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file", "drafter", "drafts_file")
+# Whole numbers that the core chooses unless they are given.
+AUTO_OPTIONS = ("drafts", "groups")
 FLAG_OPTIONS = ("allow_untested_vllm", "pool", "projected_rows", "take_over")
 
 
@@ -34,6 +36,9 @@ class Options:
     drafter: str | None = None
     memory_mib: float | None = None
     row_cache_mib: float = 4096
+    drafts: int | None = None
+    drafts_file: str | None = None
+    groups: int | None = None
     allow_untested_vllm: bool = False
 
     @classmethod
@@ -46,12 +51,13 @@ class Options:
             raise ConfigError('there is no endpoint; add "speculator_options": {"endpoint": "HOST:PORT"}')
         if isinstance(given["endpoint"], list):
             given["endpoint"] = ",".join(map(str, given["endpoint"]))
+        given = {name: value for name, value in given.items() if not (name in AUTO_OPTIONS and value == "auto")}
         for name, value in given.items():
             _check_type(name, value)
         return cls(**given)
 
     def core_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("projected_rows", "memory_mib", "row_cache_mib")}
+        return {name: getattr(self, name) for name in ("projected_rows", "memory_mib", "row_cache_mib", "drafts")}
 
     def spec_fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"window": self.window, "max_slots": self.max_slots, "max_rows": self.max_rows}
@@ -65,6 +71,10 @@ class Options:
 def _check_type(name: str, value: object) -> None:
     if name in TEXT_OPTIONS:
         valid, wanted = isinstance(value, str), "a string"
+    elif name == "groups":
+        valid, wanted = type(value) is int and value in (1, 2), "1, 2 or auto"
+    elif name == "drafts":
+        valid, wanted = type(value) is int and value >= 0, "a whole number from 0 up, or auto"
     elif name in FLAG_OPTIONS:
         valid, wanted = isinstance(value, bool), "true or false"
     else:

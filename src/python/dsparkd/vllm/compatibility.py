@@ -14,9 +14,10 @@ from dsparkd_vllm_entry import NEWEST_TESTED_VLLM, OLDEST_VLLM
 
 BATCH_FIELDS = ("num_reqs", "num_tokens", "idx_mapping", "idx_mapping_np", "positions", "query_start_loc", "input_ids")
 REQUEST_FIELDS = ("block_ids", "prefill_token_ids")
-SCHEDULE_FIELDS = ("finished_req_ids", "preempted_req_ids", "kv_cache_block_copies")
+SCHEDULE_FIELDS = ("finished_req_ids", "preempted_req_ids", "kv_cache_block_copies", "scheduled_spec_decode_tokens")
+SCHEDULER_METHODS = ("should_schedule", "_update_after_schedule", "has_request")
 # The speculator's methods that our worker class calls, and vLLM does not.
-OWN_METHODS = ("start", "begin_step")
+OWN_METHODS = ("start", "begin_step", "draft_token_ids", "advice")
 
 
 def check_vllm(allow_older: bool) -> None:
@@ -46,6 +47,7 @@ def _interface_changes() -> list[str]:
     """Those that names and signatures show. Others stop vLLM's warm-up, which runs the plug-in unguarded."""
     try:
         from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+        from vllm.v1.core.sched.scheduler import Scheduler
         from vllm.v1.worker.gpu.input_batch import InputBatch
 
         from dsparkd.vllm.hook import DsparkdSpeculator
@@ -68,7 +70,7 @@ def _interface_changes() -> list[str]:
     ):
         known = {field.name for field in dataclasses.fields(record)} if dataclasses.is_dataclass(record) else set()
         changes += [f"{record.__name__} has no {name}" for name in used if name not in known.union(dir(record))]
-    return changes
+    return changes + [f"Scheduler has no {name}" for name in SCHEDULER_METHODS if not hasattr(Scheduler, name)]
 
 
 def _takes_the_calls_of(ours: inspect.Signature, theirs: inspect.Signature) -> bool:

@@ -13,7 +13,6 @@ from dsparkd import ConfigError
 from dsparkd._target_shape import TargetShape
 from dsparkd.plugin.options import Options
 from dsparkd.plugin.start import KnownSpec, SavedSpec, find_spec
-from dsparkd.vllm import worker
 from dsparkd.vllm.compatibility import check_vllm
 from dsparkd.vllm.taps import TapLayout
 
@@ -29,6 +28,10 @@ class RankOptions(dict[str, Any]):
     """The `speculator_options` as they travel to every rank, together with the drafter's spec."""
 
     known: KnownSpec
+    # The `scheduler_cls` that the user gave, if any.
+    scheduler_base: Any = None
+    # Whether `num_speculative_tokens_per_batch_size` is ours, and only there for its graphs.
+    added_graph_widths = False
 
     def compile_factors(self) -> dict[str, object]:
         """None, so that another endpoint, deadline or drafter finds the target in vLLM's compile cache."""
@@ -41,6 +44,7 @@ class DsparkdConfig(SpeculatorConfig):
     speculator_class = "dsparkd.vllm.hook.DsparkdSpeculator"
     supported_options = frozenset({"speculator_options"})
     uses_target_hidden_states = True
+    adaptive_verification_uses_draft_logits = False
 
     @property
     def uses_aux_hidden_states(self) -> bool:
@@ -65,6 +69,8 @@ def _configure(config: Any) -> None:
     options, model = Options.parse(config.speculator_options), config.target_model_config
     check_vllm(allow_older=options.allow_untested_vllm)
     _refuse_unsupported_features(config)
+    # After the check, which explains an import of theirs that fails.
+    from dsparkd.vllm import scheduler, worker
 
     saved = SavedSpec(Path(vllm.envs.VLLM_CACHE_ROOT, "dsparkd"), model.model, options.endpoint)
     known = find_spec(options, saved)
@@ -76,6 +82,8 @@ def _configure(config: Any) -> None:
         config.num_speculative_tokens = geometry.num_spec
     if config.num_speculative_tokens > geometry.num_spec:
         raise ConfigError(f"the worker makes {geometry.num_spec} drafts a round; lower num_speculative_tokens")
+    if (options.drafts or 0) > config.num_speculative_tokens:
+        raise ConfigError(f"drafts is {options.drafts}; give at most {config.num_speculative_tokens}")
 
     draft = config.draft_model_config = copy.copy(model)
     draft.hf_config = copy.deepcopy(model.hf_config)
@@ -84,6 +92,7 @@ def _configure(config: Any) -> None:
     config.speculator_options.known = known
     parallel = config.target_parallel_config
     parallel.worker_cls = worker.class_name_over(parallel.worker_cls)
+    scheduler.install(model)
 
 
 def _refuse_unsupported_features(config: Any) -> None:
@@ -103,9 +112,10 @@ def _refuse_unsupported_features(config: Any) -> None:
         (getattr(model, "runner_type", None) == "pooling", "a pooling model", "leave out the speculative config"),
         (getattr(model, "is_diffusion", False), "a diffusion model", "leave out the speculative config"),
         (
-            getattr(config, "enable_adaptive_verification", False),
-            "adaptive verification",
-            "turn enable_adaptive_verification off",
+            # Each rank has a scheduler of its own there, and only the first would hear the advice.
+            parallel.distributed_executor_backend == "external_launcher" and is_split("tensor"),
+            "the external launcher with tensor parallelism",
+            "set distributed_executor_backend to mp",
         ),
         (
             verifies_blocks and config.draft_sample_method == "probabilistic",

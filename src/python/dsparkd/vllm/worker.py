@@ -1,4 +1,4 @@
-"""vLLM's worker class, extended to show the speculator what the scheduler has decided.
+"""vLLM's worker class, extended so that the speculator has a say in each step and answers the scheduler.
 
 It extends whichever class the engine would have had, a user's own too. vLLM finds a worker class by its name alone, so
 the name spells out that base.
@@ -11,8 +11,10 @@ from typing import Any
 
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.outputs import ModelRunnerOutput
 
 from dsparkd import ConfigError
+from dsparkd.vllm.scheduler import AdvisedOutput
 
 PREFIX = "over/"
 
@@ -42,7 +44,17 @@ def __getattr__(name: str) -> type:
             return super().compile_or_warm_up_model()
 
         def execute_model(self, scheduler_output: Any) -> Any:
-            self.model_runner.speculator.begin_step(scheduler_output)
-            return super().execute_model(scheduler_output)
+            return super().execute_model(self.model_runner.speculator.begin_step(scheduler_output))
+
+        def sample_tokens(self, grammar_output: Any) -> Any:
+            output, advice = super().sample_tokens(grammar_output), self.model_runner.speculator.advice()
+            if advice and isinstance(output, ModelRunnerOutput):
+                return AdvisedOutput(output, advice)
+            if advice and hasattr(output, "model_runner_output"):  # It is still being copied from the device.
+                output.model_runner_output = AdvisedOutput(output.model_runner_output, advice)
+            return output
+
+        def take_draft_token_ids(self) -> Any:
+            return self.model_runner.speculator.draft_token_ids()
 
     return DraftingWorker

@@ -1,0 +1,1 @@
+dspark_test(policy_test SOURCES policy_test.cpp LINKS dspark_engine)
