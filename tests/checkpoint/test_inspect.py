@@ -50,6 +50,16 @@ def test_taps_that_are_not_listed_are_spread_over_the_target(tmp_path):
     assert inspect(tmp_path)["geometry"]["taps"] == [1, 16, 32]
 
 
+@pytest.mark.parametrize(
+    ("name", "stated_depth", "last_tap"),
+    [("zlab_plain", 5, 5), ("zlab_plain", None, 5), ("zlab_plain", 3, 5), ("specforge_dspark", 5, 4)],
+)
+def test_the_targets_last_layer_is_tapped_after_its_norm_if_it_was_trained_so(name, stated_depth, last_tap, tmp_path):
+    edits.configure(num_target_layers=stated_depth)(cases.Fixture(name).copy_to(tmp_path))
+    edits.configure(num_hidden_layers=5)(tmp_path / "target")
+    assert inspect(tmp_path, "--target", tmp_path / "target")["geometry"]["taps"] == [0, 2, last_tap]
+
+
 def test_a_tilde_is_the_home_folder_and_a_file_is_not_a_folder():
     assert inspect("~/rnn", env={**os.environ, "HOME": str(cases.CHECKPOINTS)})["supported"]
     assert f"give its folder, {cases.CHECKPOINTS}/rnn" in inspect(cases.CHECKPOINTS / "rnn" / edits.WEIGHTS)["error"]

@@ -37,8 +37,9 @@ def without(*keys, **changes):
     return edit
 
 
-def renamed(old, new):
-    def edit(folder):
+def renamed(old, new, inside="."):
+    def edit(drafter):
+        folder = drafter / inside
         tensors = cases.read_tensors(folder / edits.WEIGHTS)
         assert any(old in name for name in tensors)
         cases.write_tensors(folder / edits.WEIGHTS, {name.replace(old, new): t for name, t in tensors.items()})
@@ -56,6 +57,19 @@ def reverse_draft_vocabulary(folder):
     cases.write_tensors(folder / edits.WEIGHTS, tensors)
 
 
+def together(*changes):
+    return lambda folder: [change(folder) for change in changes]
+
+
+def tables_named(embedding, output):
+    return together(renamed("model.embed_tokens", embedding, "target"), renamed("lm_head", output, "target"))
+
+
+def labelled(*architectures, **keys):
+    return edits.configure(architectures=architectures, **keys)
+
+
+NAMED_BY_HAND = edits.configure(target_embed_tokens_name="first.weight", target_lm_head_name="last.weight")
 YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 4096}
 SAME = [
     ("specforge_dspark", without("target_layer_ids", dspark_target_layer_ids=[0, 2, 4])),
@@ -64,6 +78,18 @@ SAME = [
     ("specforge_dspark", renamed("markov_head.", "logit_head.markov_head.")),
     ("gated", without("markov_rank", "markov_head_type", dspark_markov_rank=32, dspark_markov_head_type="gated")),
     ("zlab_plain", without("block_size")),
+    ("zlab_plain", without("vocab_size")),
+    ("zlab_plain", labelled("AcmeDFlashModel", "DFlashDraftModel", projector_type="dflash")),
+    ("zlab_plain", tables_named("model.llm.embed", "model.llm.unembed")),
+    ("zlab_plain", tables_named("model.word_embeddings", "lm_head")),
+    ("zlab_plain", tables_named("embed", "head")),
+    ("zlab_plain", together(tables_named("first", "last"), NAMED_BY_HAND)),
+    ("gated", labelled("LingDSparkModel")),
+    ("gated", labelled("DSparkDraftModel")),
+    ("gated", labelled("DFlashDraftModel", sample_from_anchor=True)),
+    ("deepspec_gemma4", edits.configure(projector_type="dspark")),
+    ("specforge_dspark", together(renamed("markov_head.", ""), renamed("confidence_head.", "confidence_"))),
+    ("zlab_dflash2", without("layer_types", max_window_layers=0)),
     ("speculators_dspark", without("sample_from_anchor")),
     ("speculators_dspark", reverse_draft_vocabulary),
     ("speculators_dspark_bonus", without("sample_from_anchor")),
@@ -79,6 +105,20 @@ SAME = [
 @pytest.mark.parametrize(("name", "edit"), SAME)
 def test_another_spelling_gives_the_same_drafts(name, edit, tmp_path):
     assert drafts(name, tmp_path, edit) == drafts(name, tmp_path)
+
+
+def test_muse_glimmers_drafter_is_a_dflash_that_sees_the_whole_block_and_one_position_further(tmp_path):
+    window = cases.Fixture("zlab_sliding").config["sliding_window"]
+    muse = drafts(
+        "zlab_sliding",
+        tmp_path,
+        without("vocab_size", "use_sliding_window", "layer_types", "is_causal", sliding_window=window - 1),
+        labelled("MuseGlimmerAssistantModel"),
+        renamed("fc.", "encoder.fc."),
+        renamed("hidden_norm.", "encoder.output_norm_enc."),
+    )
+    z_lab = edits.configure(is_causal=False, layer_types=["sliding_attention"] * 3)
+    assert muse == drafts("zlab_sliding", tmp_path, z_lab)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ BROKEN = {
     "eagle-3 under its target's name": (configure(architectures=["LlamaForCausalLM"], draft_vocab_size=9), "EAGLE-3"),
     "an mtp head": (configure(architectures=["Qwen3NextMTP"]), "MTP"),
     "deepseek-v4": (configure(architectures=["DeepseekV4ForCausalLM"]), "DeepSeek-V4"),
-    "deepseek-v4's drafter": (configure(architectures=["DSparkDraftModel"]), "DeepSeek-V4"),
+    "deepseek-v4's drafter": (configure(architectures=["DSparkDraftModel"], hc_mult=4), "DeepSeek-V4"),
     "a target": (configure(architectures=["Qwen3ForCausalLM"]), '["Qwen3ForCausalLM"], which is a target model'),
     "domino": (configure(dflash_config={"projector_type": "domino"}), "domino"),
     "a fork of dflash": (configure(architectures=["DFlashDraftModel"]), "markov_rank"),

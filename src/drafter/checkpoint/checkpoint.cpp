@@ -9,7 +9,6 @@
 
 #include "base/setting_error.hpp"
 #include "drafter/checkpoint/identity.hpp"
-#include "drafter/checkpoint/lender.hpp"
 
 namespace dspark::checkpoint {
 namespace {
@@ -47,7 +46,11 @@ std::map<std::string, Located> by_usual_name(const std::map<std::string, Located
 
 Checkpoint::Checkpoint(Source source) : source_(std::move(source)), folder_(source_.drafter, source_.download) {
   const std::string text = folder_.config().text(kMaxConfigBytes);
-  config_ = folder_.config().blaming([&] { return parse_config(text); });
+  const auto of_target = [this](const Config& so_far, const char* key) {
+    config_.named_target = so_far.named_target;
+    return target().empty() ? Json() : lender().setting(key);
+  };
+  config_ = folder_.config().blaming([&] { return parse_config(text, of_target); });
 }
 
 void Checkpoint::open_weights() {
@@ -129,6 +132,8 @@ std::string Checkpoint::target() const {
   return source_.target.empty() && is_hub_id(config_.named_target) ? config_.named_target : source_.target;
 }
 
+Lender& Checkpoint::lender() { return lender_ ? *lender_ : lender_.emplace(target(), source_.download); }
+
 void Checkpoint::borrow() {
   open_weights();
   if (borrowed_.empty() || tensors_.contains(borrowed_.back())) return;
@@ -137,9 +142,8 @@ void Checkpoint::borrow() {
                        fmt::format("{} borrows {} from its target model; give the target's folder or hub id",
                                    folder_.name(), fmt::join(borrowed_, " and ")));
   }
-  Lender lender(target(), source_.download);
   for (const Needed& needed : needed_tensors(config_)) {
-    if (!tensors_.contains(needed.name)) add(needed, lender.lend(needed.name, config_));
+    if (!tensors_.contains(needed.name)) add(needed, lender().lend(needed.name, config_));
   }
 }
 

@@ -1,18 +1,20 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "drafter/checkpoint/config.hpp"
 #include "drafter/checkpoint/folder.hpp"
+#include "drafter/checkpoint/lender.hpp"
 #include "drafter/checkpoint/tensors.hpp"
 #include "dspark/spec.hpp"
 
 namespace dspark::checkpoint {
 
 struct Source {
-  /// Each is a folder or a hub id. The target is used only if the drafter borrows tables.
+  /// Each is a folder or a hub id. The target is used only for what the drafter's own files lack.
   std::string drafter;
   std::string target;
   Download download;
@@ -55,12 +57,14 @@ class Checkpoint {
     Located place;
   };
 
+  Lender& lender();
   void add(const Needed& needed, const Located& place);
   void read_draft_tokens(const std::map<std::string, Located>& stored);
   [[nodiscard]] std::vector<std::size_t> stored_rows(const Needed& needed) const;
 
   Source source_;
   Folder folder_;
+  std::optional<Lender> lender_;
   Config config_;
   std::map<std::string, Found> tensors_;
   std::vector<std::string> borrowed_;

@@ -34,7 +34,7 @@ Json lower_case(const Json& value) {
   return text.empty() ? value : Json(text);
 }
 
-void read_sizes(const Keys& keys, Config& config) {
+void read_sizes(const Keys& keys, const TargetSetting& of_target, Config& config) {
   Model& model = config.model;
   const bool gemma = config.packaging.has_gemma_layers;
   config.values_use_key_weights = gemma && keys("attention_k_eq_v").flag();
@@ -44,7 +44,7 @@ void read_sizes(const Keys& keys, Config& config) {
   model.query_heads = keys("num_attention_heads").integer();
 
   const Setting key_heads = keys(config.values_use_key_weights ? "num_global_key_value_heads" : "num_key_value_heads");
-  model.key_heads = key_heads.integer();
+  model.key_heads = key_heads.integer({.if_absent = model.query_heads});
   if (model.query_heads % model.key_heads != 0) {
     key_heads.refuse(fmt::format("a divisor of num_attention_heads ({})", model.query_heads));
   }
@@ -52,7 +52,10 @@ void read_sizes(const Keys& keys, Config& config) {
   model.head_dim = head_dim.integer({.highest = kMaxHeadDim, .if_absent = model.hidden / model.query_heads});
   if (model.head_dim % 2 != 0) head_dim.refuse("even, since RoPE turns pairs");
 
-  model.vocab_size = keys("vocab_size").integer({.lowest = 2});
+  Setting vocabulary = keys("vocab_size");
+  if (!vocabulary.given()) vocabulary.written = vocabulary.value = of_target(config, "vocab_size");
+  if (!vocabulary.given()) vocabulary.refuse("known; give the target's folder or hub id");
+  model.vocab_size = vocabulary.integer({.lowest = 2});
   model.draft_vocab_size = keys("draft_vocab_size").integer({2, model.vocab_size, model.vocab_size});
 }
 
@@ -61,8 +64,13 @@ bool first_row_predicts(const Json& root, const Keys& keys, const Config& config
   const Json& methods = member(member(root, "speculators_config"), "proposal_methods");
   const bool whole_block = methods.is_array() && !methods.empty() &&
                            member(methods.front(), "speculative_tokens") == config.model.block_size;
-  return keys({"sample_from_anchor", {"dspark_bonus_anchor", negated}, {"logits_start", is_zero}, "shift_label"})
-      .flag(config.packaging.first_row_predicts || whole_block);
+  const Setting predicts =
+      keys({"sample_from_anchor", {"dspark_bonus_anchor", negated}, {"logits_start", is_zero}, "shift_label"});
+  if (!predicts.given() && config.packaging.name == "z-lab DFlash" &&
+      keys({"markov_rank", "dspark_markov_rank"}).value > 0) {
+    predicts.refuse("true or false in a DFlash drafter with a markov_rank, since such forks differ in it");
+  }
+  return predicts.flag(config.packaging.first_row_predicts || whole_block);
 }
 
 void read_block(const Json& root, const Keys& keys, Config& config) {
@@ -109,10 +117,30 @@ void read_taps(const Keys& keys, Config& config) {
   }
 }
 
+void read_last_tap(const Keys& keys, const TargetSetting& of_target, Config& config) {
+  if (!config.packaging.last_tap_is_normed) return;
+  std::vector<std::int32_t>& taps = config.model.taps;
+  Json depth = keys("num_target_layers").value;
+  if (depth.is_null() || depth == taps.size()) depth = of_target(config, "num_hidden_layers");
+  config.taps_final_norm = depth == taps.back() + 1;
+  if (config.taps_final_norm) ++taps.back();
+}
+
+/// As transformers derives them where `layer_types` is absent.
+std::vector<bool> implied_sliding_layers(const Keys& keys, const Config& config) {
+  constexpr std::size_t kUsualFullLayers = 28;
+  std::vector<bool> sliding(config.model.layers.size(), config.packaging.slides_inclusively);
+  if (keys("use_sliding_window").flag() && keys("sliding_window").given()) {
+    const std::size_t full = keys("max_window_layers").integer({.lowest = 0, .if_absent = kUsualFullLayers});
+    for (std::size_t layer = full; layer < sliding.size(); ++layer) sliding[layer] = true;
+  }
+  return sliding;
+}
+
 std::vector<bool> sliding_layers(const Keys& keys, const Config& config) {
   const std::size_t count = config.model.layers.size();
   const Setting types = keys("layer_types");
-  std::vector<bool> sliding;
+  std::vector<bool> sliding = types.given() ? std::vector<bool>() : implied_sliding_layers(keys, config);
   for (const Json& type : types.value) {
     if (type == "sliding_attention" || type == "full_attention") sliding.push_back(type == "sliding_attention");
   }
@@ -124,7 +152,7 @@ std::vector<bool> sliding_layers(const Keys& keys, const Config& config) {
     sliding.assign(count, use_swa);
   } else if (config.packaging.has_gemma_layers) {
     types.refuse("full_attention throughout in a Gemma drafter");
-  } else if (!use_swa && !keys("use_sliding_window").flag()) {
+  } else if (!use_swa && !keys("use_sliding_window").flag(config.packaging.slides_inclusively)) {
     keys("use_sliding_window").refuse("true beside sliding_attention layers, or their trainer had no window");
   }
   return sliding;
@@ -139,7 +167,8 @@ void read_masks(const Keys& keys, Config& config) {
   for (std::size_t layer = 0; layer < sliding.size(); ++layer) {
     model.layers[layer].causal = causal.flag(sliding[layer] && sliding_is_causal);
     if (!sliding[layer]) continue;
-    model.layers[layer].sliding_window = keys({"sliding_window", "swa_window_size"}).integer({model.block_size});
+    model.layers[layer].sliding_window = keys({"sliding_window", "swa_window_size"}).integer({model.block_size}) +
+                                         (config.packaging.slides_inclusively ? 1 : 0);
   }
 }
 
@@ -199,15 +228,18 @@ void read_heads(const Keys& keys, Config& config) {
 
 }  // namespace
 
-Config parse_config(std::string_view text) {
+Config parse_config(std::string_view text, const TargetSetting& of_target) {
   const Json root = parse_object(text, "it");
   const Keys keys({&root, &member(root, "transformer_layer_config"), &member(root, "dflash_config")});
   Config config;
   config.packaging = recognise(root, keys);
   config.named_target = text_of(member(member(member(root, "speculators_config"), "verifier"), "name_or_path"));
-  read_sizes(keys, config);
+  config.target_embedding_name = text_of(keys("target_embed_tokens_name").value);
+  config.target_output_name = text_of(keys("target_lm_head_name").value);
+  read_sizes(keys, of_target, config);
   read_block(root, keys, config);
   read_taps(keys, config);
+  read_last_tap(keys, of_target, config);
   read_masks(keys, config);
   read_layers(keys, config);
   read_scales(keys, config);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -19,9 +20,18 @@ struct Config {
   bool embedding_scale_given = false;
   /// A hub id, a path on the trainer's machine, or empty.
   std::string named_target;
+  /// The last tap is the target's output after its final norm, and so is numbered by the target's depth.
+  bool taps_final_norm = false;
+  /// What the target calls the tables that it lends, where the config says.
+  std::string target_embedding_name;
+  std::string target_output_name;
 };
 
+/// Looks up what a config leaves to its target's. Null if that lacks it too, or if no target is known.
+using TargetSetting = std::function<Json(const Config& so_far, const char* key)>;
+
 /// Throws ConfigError, naming the key, for whatever the drafters would not compute as the checkpoint means it.
-Config parse_config(std::string_view text);
+Config parse_config(
+    std::string_view text, const TargetSetting& of_target = [](const Config&, const char*) { return Json(); });
 
 }  // namespace dspark::checkpoint

@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 
 #include "base/setting_error.hpp"
 #include "drafter/checkpoint/tensors.hpp"
@@ -12,15 +14,32 @@
 namespace dspark::checkpoint {
 namespace {
 
-/// The shortest name that has the usual ending, or else one of the other names that some families use.
-std::string name_of(const std::vector<std::string>& names, const std::string& usual,
-                    std::initializer_list<std::string_view> others) {
+/// How the tables' names end in various families, the surest first.
+constexpr std::array kEmbeddingNames = {
+    "embed_tokens", "backbone.embeddings", "tok_embeddings", "llm.embed", "word_embeddings", "wte", "embed_in",
+    "embed",        "embeddings",          "embedding"};
+constexpr std::array kOutputNames = {"output", "unembed", "head", "embed_out", "output_layer"};
+
+/// The shortest name that ends in the first of `modules` that any does. Empty if there is none.
+std::string name_of(const std::vector<std::string>& names, std::span<const char* const> modules) {
   std::string shortest;
-  for (const std::string& name : names) {
-    if (("." + name).ends_with("." + usual) && (shortest.empty() || name.size() < shortest.size())) shortest = name;
+  for (const char* module : modules) {
+    const std::string ending = fmt::format(".{}.weight", module);
+    for (const std::string& name : names) {
+      if (("." + name).ends_with(ending) && (shortest.empty() || name.size() < shortest.size())) shortest = name;
+    }
+    if (!shortest.empty()) break;
   }
-  const auto other = std::ranges::find_first_of(names, others);
-  return shortest.empty() && other != names.end() ? *other : shortest;
+  return shortest;
+}
+
+/// Layers and vision towers have parts called `output` or `head` too, so only those on the embedding's path count.
+std::vector<std::string> beside(const std::string& embedding, std::vector<std::string> names) {
+  std::erase_if(names, [&](const std::string& name) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    return !embedding.starts_with(module.substr(0, module.rfind('.') + 1));
+  });
+  return names;
 }
 
 }  // namespace
@@ -35,14 +54,17 @@ const Json& Lender::setting(const char* key) const {
   return top.is_null() ? member(member(config_, "text_config"), key) : top;
 }
 
-std::string Lender::find(const std::string& table) {
+std::string Lender::find(const std::string& table, const Config& drafter) {
   const std::vector<std::string> names = folder_.tensor_names();
-  std::string embedding =
-      name_of(names, kEmbedding, {"backbone.embeddings.weight", "tok_embeddings.weight", "llm.embed.weight"});
-  const Json& tied = setting("tie_word_embeddings");
-  if (table == kEmbedding || tied == true) return embedding;
+  const std::string& given = table == kEmbedding ? drafter.target_embedding_name : drafter.target_output_name;
+  if (!given.empty()) return std::ranges::count(names, given) > 0 ? given : "";
+  if (table == kEmbedding) return name_of(names, kEmbeddingNames);
 
-  std::string output = name_of(names, kOutputTable, {"output.weight", "llm.unembed.weight"});
+  std::string embedding = find(kEmbedding, drafter);
+  const Json& tied = setting("tie_word_embeddings");
+  if (tied == true) return embedding;
+  std::string output = name_of(names, std::array{"lm_head"});
+  if (output.empty()) output = name_of(beside(embedding, names), kOutputNames);
   // A family that always ties them may leave the key out. A quantised table has tensors of other names.
   const bool has_any = std::ranges::any_of(names, [](const auto& name) { return name.find("lm_head") != name.npos; });
   const bool may_be_tied = tied.is_null() || member(member(config_, "text_config"), "tie_word_embeddings") == true;
@@ -56,11 +78,16 @@ Located Lender::lend(const std::string& table, Config& drafter) {
                                                folder_.name(), reason));
   };
   const Json& depth = setting("num_hidden_layers");
-  if (depth.is_number() && depth <= model.taps.back()) {
+  if (depth.is_number() && depth < model.taps.back() + (drafter.taps_final_norm ? 0 : 1)) {
     refuse(fmt::format("has {} layers, and the drafter reads layer {}", depth.dump(), model.taps.back()));
   }
-  const std::string name = find(table);
-  if (name.empty()) refuse("has no " + table);
+  const std::string name = find(table, drafter);
+  if (name.empty()) {
+    throw SettingError({"target"},
+                       fmt::format("{} has no {}; if it has another name there, give that as target_{}_name "
+                                   "in the drafter's {}, and if it is quantised, give the original",
+                                   folder_.name(), table, table.substr(0, table.find('.')), kConfigFile));
+  }
   Located found = folder_.tensor(name);
   if (found.stored.shape != Shape{model.vocab_size, model.hidden}) {
     refuse(fmt::format("has a {} of shape [{}], and the drafter needs [{}, {}]", table,

@@ -15,11 +15,11 @@ class Lender {
 
   /// `table` is `kEmbedding` or `kOutputTable`. Also gives the model any factor that goes with the table.
   Located lend(const std::string& table, Config& drafter);
-
- private:
   /// At the top of the config, or else in its text model's part.
   [[nodiscard]] const Json& setting(const char* key) const;
-  std::string find(const std::string& table);
+
+ private:
+  std::string find(const std::string& table, const Config& drafter);
 
   Folder folder_;
   Json config_;

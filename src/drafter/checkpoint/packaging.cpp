@@ -15,6 +15,7 @@ constexpr Packaging z_lab(std::string_view name, bool has_selector) {
           .first_row_predicts = false,
           .block_size = 16,
           .spreads_taps = true,
+          .last_tap_is_normed = true,
           .has_selector = has_selector,
           .scales_gemma_embedding = true};
 }
@@ -28,38 +29,55 @@ constexpr Packaging speculators(std::string_view name, bool has_selector) {
           .scales_mup_logits = false};
 }
 
+constexpr Packaging kMuseGlimmer = {.name = "Muse Glimmer DFlash",
+                                    .first_row_predicts = false,
+                                    .block_size = 16,
+                                    .last_tap_is_normed = true,
+                                    .slides_inclusively = true,
+                                    .sliding_is_causal = false};
+
+/// A config has the mark if the key's value holds this part, in any case.
 struct Mark {
   std::string_view key;
-  std::string_view value;
+  std::string_view part;
   Packaging packaging;
 };
 
-/// Publishers share the names of architectures, so the first of `kMarkKeys` that a config has decides.
+/// Vendors put their own names around a network's, and publishers share names, so the first mark that fits decides.
+/// A network that only shares a name is then refused for its keys or its tensors.
 constexpr std::array kMarkKeys = {"speculators_model_type", "projector_type", "architectures"};
-constexpr std::array<Mark, 9> kMarks = {{
+constexpr auto kMarks = std::to_array<Mark>({
     {"speculators_model_type", "dspark", speculators("speculators DSpark", false)},
-    {"speculators_model_type", "dflash", speculators("speculators DFlash", false)},
     {"speculators_model_type", "dflash2", speculators("speculators DFlash 2", true)},
+    {"speculators_model_type", "dflash", speculators("speculators DFlash", false)},
+    {"architectures", "gemma4dspark", {.name = "DeepSpec Gemma 4", .has_gemma_layers = true}},
     {"projector_type", "dspark", {.name = "SpecForge DSpark", .spreads_taps = true}},
-    {"architectures", "Qwen3DSparkModel", {.name = "DeepSpec"}},
-    {"architectures", "Gemma4DSparkModel", {.name = "DeepSpec Gemma 4", .has_gemma_layers = true}},
-    {"architectures", "Lfm2DSparkDraftModel", {.name = "Liquid DSpark"}},
-    {"architectures", "DFlashDraftModel", z_lab("z-lab DFlash", false)},
-    {"architectures", "DFlash2DraftModel", z_lab("z-lab DFlash 2", true)},
-}};
+    {"architectures", "lfm2dspark", {.name = "Liquid DSpark"}},
+    {"architectures", "dspark", {.name = "DeepSpec"}},
+    {"architectures", "museglimmerassistant", kMuseGlimmer},
+    {"architectures", "dflash2", z_lab("z-lab DFlash 2", true)},
+    {"architectures", "dflash", z_lab("z-lab DFlash", false)},
+});
 
 /// Each of these changes the maths in a way that is not implemented, unless it is false or 0.
 constexpr std::array kOtherMathsKeys = {"attention_sink_bias",  "use_gemma_norm",      "enable_qwen35_gated_q_proj",
                                         "log_snr_conditioning", "use_double_wide_mlp", "hidden_size_per_layer_input",
                                         "enable_moe_block"};
 
-std::string_view name_other_network(std::string mark, const Keys& keys) {
-  std::ranges::transform(mark, mark.begin(), [](unsigned char letter) { return std::tolower(letter); });
+std::string in_lower_case(const Json& mark) {
+  std::string text = mark.dump();
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
+/// Empty if the mark names none.
+std::string_view name_other_network(const std::string& mark, const Keys& keys) {
   const auto has = [&](std::string_view part) { return mark.find(part) != std::string::npos; };
   // EAGLE's own files keep their target's architecture.
   if (has("eagle") || (has("forcausallm") && keys("draft_vocab_size").given())) return "an EAGLE or EAGLE-3 drafter";
   if (has("mtp") || has("nextn")) return "a multi-token prediction (MTP) head";
-  if (has("deepseekv4") || mark == "dsparkdraftmodel") return "DeepSeek-V4 or its own drafter";
+  if (has("deepseekv4") || keys("hc_mult").given()) return "DeepSeek-V4 or its own drafter";
+  if (has("dspark") || has("dflash") || has("museglimmerassistant")) return "";
   if (has("forcausallm") || has("forconditionalgeneration")) return "a target model, not a drafter";
   return "another network";
 }
@@ -85,23 +103,23 @@ void refuse_other_maths(const Keys& keys) {
 }  // namespace
 
 Packaging recognise(const Json& root, const Keys& keys) {
-  for (const std::string_view key : kMarkKeys) {
+  const auto value_of = [&](std::string_view key) {
     // A nested object may have kept its target's architectures.
-    const Json found = key == "architectures" ? member(root, "architectures") : keys(key.data()).value;
-    if (found.is_null()) continue;
-    const std::string value = text_of(found.is_array() && found.size() == 1 ? found.front() : found);
-    for (const Mark& mark : kMarks) {
-      if (mark.key != key || mark.value != value) continue;
-      if (value == "DFlashDraftModel" && keys({"markov_rank", "dspark_markov_rank"}).value > 0) {
-        throw ConfigError("a DFlashDraftModel with a markov_rank is a fork whose layout is not known");
-      }
-      refuse_other_maths(keys);
-      return mark.packaging;
+    return key == "architectures" ? member(root, "architectures") : keys(key.data()).value;
+  };
+  const auto first = std::ranges::find_if(kMarkKeys, [&](const char* key) { return !value_of(key).is_null(); });
+  if (first != kMarkKeys.end()) {
+    if (const auto other = name_other_network(in_lower_case(value_of(*first)), keys); !other.empty()) {
+      throw ConfigError(
+          fmt::format("{} is {}, which is {}; use a DSpark or DFlash drafter", *first, value_of(*first).dump(), other));
     }
-    throw ConfigError(fmt::format("{} is {}, which is {}; use a DSpark or DFlash drafter", key, found.dump(),
-                                  name_other_network(value, keys)));
   }
-  throw ConfigError("architectures is missing, so this is no DSpark or DFlash drafter");
+  for (const Mark& mark : kMarks) {
+    if (in_lower_case(value_of(mark.key)).find(mark.part) == std::string::npos) continue;
+    refuse_other_maths(keys);
+    return mark.packaging;
+  }
+  throw ConfigError("architectures names no DSpark or DFlash drafter");
 }
 
 }  // namespace dspark::checkpoint

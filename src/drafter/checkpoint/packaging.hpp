@@ -14,6 +14,10 @@ struct Packaging {
   std::size_t block_size = 0;
   /// Without a list of taps, they are spread over the target's depth.
   bool spreads_taps = false;
+  /// Its trainer read transformers' `hidden_states`, the last of which has been through the target's final norm.
+  bool last_tap_is_normed = false;
+  /// Every layer slides unless `layer_types` says otherwise, and sees as far as `sliding_window` positions away.
+  bool slides_inclusively = false;
   bool window_moves = true;
   bool sliding_is_causal = true;
   bool has_selector = false;

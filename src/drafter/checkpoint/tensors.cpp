@@ -2,10 +2,22 @@
 
 #include <fmt/format.h>
 
+#include <array>
+
 namespace dspark::checkpoint {
 namespace {
 
 using Order = Needed::Rows;
+
+/// How some exporters start a tensor's name, and how it usually starts.
+constexpr auto kOtherStarts = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"model.", ""},
+    {"logit_head.", ""},
+    {"encoder.fc.", "fc."},
+    {"encoder.output_norm_enc.", "hidden_norm."},
+    {"markov_w", "markov_head.markov_w"},
+    {"confidence_proj.", "confidence_head.proj."},
+});
 
 class List {
  public:
@@ -106,7 +118,9 @@ std::vector<Needed> needed_tensors(const Config& config) { return List(config).b
 
 std::string usual_name(std::string name) {
   if (name == "t2d" || name.starts_with("verifier_") || name.find("rotary_emb.") != std::string::npos) return "";
-  if (name.starts_with("logit_head.")) name.erase(0, name.find('.') + 1);
+  for (const auto& [start, usual] : kOtherStarts) {
+    if (name.starts_with(start)) name.replace(0, start.size(), usual);
+  }
   if (name.ends_with("_codebook.weight")) name.erase(name.rfind('.'));
   return name;
 }
