@@ -7,6 +7,7 @@
 #include "cli/hub.hpp"
 #include "cli/spec_options.hpp"
 #include "drafter/checkpoint/spec.hpp"
+#include "drafter/lookup.hpp"
 #include "drafter/native/kernels.hpp"
 
 namespace dspark::cli {
@@ -32,15 +33,18 @@ struct DrafterChoice::Kind {
   unsigned traits = 0;
   /// Null if it runs in a child.
   std::unique_ptr<Drafter> (*make)(const DrafterChoice& choice) = nullptr;
+  /// For a kind with no checkpoint and no child.
+  Spec (*spec)(const PartialSpec& given) = [](const PartialSpec& given) { return protocol::overlay(given); };
 
   [[nodiscard]] bool has(unsigned trait) const { return (traits & trait) != 0; }
 };
 
 std::span<const DrafterChoice::Kind> DrafterChoice::kinds() {
   using Self = const DrafterChoice&;
-  static constexpr std::array<Kind, 6> kKinds = {{
+  static constexpr std::array<Kind, 7> kKinds = {{
       {"hash", "", 0, [](Self self) { return make_hash_drafter(protocol::overlay(self.spec_)); }},
       {"null", "", 0, [](Self self) { return make_null_drafter(protocol::overlay(self.spec_)); }},
+      {"lookup", "", 0, [](Self self) { return make_lookup_drafter(self.spec_); }, lookup_spec},
       {"dspark", "DIR_OR_HUB_ID", kCheckpoint | kNative,
        [](Self self) {
          return make_native_drafter({self.files(), self.spec_, self.threads_, self.weights_, self.instruction_set_});
@@ -104,7 +108,7 @@ std::optional<Spec> DrafterChoice::check(bool reload_beside) const {
     log::warn("no --drafter is given, so this serves `hash`, whose drafts are for tests and of no use to a model");
   if (chosen.has(kInChild)) check_child(chosen);
   if (chosen.has(kNative)) native::choose_kernels(instruction_set_);
-  if (!chosen.has(kCheckpoint)) return chosen.has(kInChild) ? std::nullopt : std::optional(protocol::overlay(spec_));
+  if (!chosen.has(kCheckpoint)) return chosen.has(kInChild) ? std::nullopt : std::optional(chosen.spec(spec_));
   // A child fetches from the hub by itself, and shows the progress.
   if (chosen.has(kInChild) && checkpoint::is_hub_id(source()) && !std::filesystem::exists(source())) return {};
   checkpoint::Checkpoint checkpoint(files());

@@ -1,5 +1,5 @@
 dspark_library(dspark_drafter
-  SOURCES hash_rule.cpp sampler.cpp test_drafters.cpp
+  SOURCES hash_rule.cpp lookup.cpp sampler.cpp test_drafters.cpp
   LINKS dspark_protocol)
 
 add_subdirectory(checkpoint)
