@@ -4,6 +4,7 @@
 
 #include "cli/command.hpp"
 #include "cli/drafter_choice.hpp"
+#include "cli/hub.hpp"
 #include "cli/output.hpp"
 #include "cli/spec_options.hpp"
 #include "drafter/checkpoint/checkpoint.hpp"
@@ -37,6 +38,8 @@ class Doctor final : public Command {
     flags.list(kListenFlags, "HOST:PORT", worker_.network.listen, "");
     flags.choice("--rdma", worker_.network.rdma, rdma_uses(), "");
     flags.text("--drafter", "KIND", workers_drafter_, "");
+    flags.text("--target", "DIR_OR_HUB_ID", target_, "");
+    flags.text("--python", "PATH", python_, "");
     flags.toggle("--json", json_, "Print one JSON array");
   }
 
@@ -60,8 +63,10 @@ class Doctor final : public Command {
   [[nodiscard]] Geometry geometry() const {
     if (const auto source = DrafterChoice::checkpoint_in(workers_drafter_);
         source && std::filesystem::exists(*source)) {
+      const checkpoint::Checkpoint checkpoint(
+          {*source, target_, download_with(python_interpreter(python_)), spec_.taps});
       // With the most slots that a worker might choose.
-      return checkpoint::spec_for(checkpoint::Checkpoint({.drafter = *source}).model(), spec_, {SIZE_MAX}).geometry;
+      return checkpoint::spec_for(checkpoint.model(), spec_, {SIZE_MAX}).geometry;
     }
     Geometry given = protocol::overlay(spec_).geometry;
     given.validate();
@@ -78,6 +83,8 @@ class Doctor final : public Command {
 
   std::string address_;
   std::string workers_drafter_;
+  std::string target_;
+  std::string python_;
   PartialSpec spec_;
   ServerOptions worker_;
   bool json_ = false;

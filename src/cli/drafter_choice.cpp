@@ -113,6 +113,7 @@ std::optional<Spec> DrafterChoice::check(bool reload_beside) const {
   if (chosen.has(kInChild) && checkpoint::is_hub_id(source()) && !std::filesystem::exists(source())) return {};
   checkpoint::Checkpoint checkpoint(files());
   if (!checkpoint.is_on_hub()) checkpoint.open_weights();
+  if (chosen.has(kNative)) checkpoint.require_native();
   return checkpoint::spec_for(checkpoint.model(), spec_);
 }
 
@@ -144,7 +145,7 @@ void DrafterChoice::check_child(const Kind& chosen) const {
 }
 
 checkpoint::Source DrafterChoice::files() const {
-  return {std::string(source()), target_, download_with(python_interpreter(python_))};
+  return {std::string(source()), target_, download_with(python_interpreter(python_)), spec_.taps};
 }
 
 DrafterChoice::Loaded DrafterChoice::load(child::ChildOptions supervision) const {

@@ -25,7 +25,7 @@ Summary memory_of(const checkpoint::Config& config, const Geometry& geometry) {
     (tensor.is_matrix ? in_matrices : in_tables) +=
         std::accumulate(tensor.shape.begin(), tensor.shape.end(), std::size_t{1}, std::multiplies());
   }
-  const std::size_t position_bytes = 2 * config.model.layers.size() * config.model.key_width() * sizeof(float);
+  const std::size_t position_bytes = config.model.cached_width() * sizeof(float);
   const std::size_t rescored = config.model.draft_vocab_size * (config.model.hidden + config.model.markov_rank);
   // For every 256 weights, an int4 matrix has 12 bytes of scale, and an int8 one or a 2-bit head has 4.
   return {{"parameters", in_matrices + in_tables},
@@ -45,6 +45,7 @@ void print_text(const Summary& summary, const Geometry& geometry) {
   const auto mib = [&](const char* key) { return mib_text(memory[key].get<std::size_t>()); };
   line("packaging", fmt::format("{}, with {} layers and {} parameters", summary["packaging"].get<std::string>(),
                                 summary["layers"].dump(), memory["parameters"].dump()));
+  line("served by", fmt::format("{}:", fmt::join(summary["served_by"].get<std::vector<std::string>>(), ": and ")));
   line("target", fmt::format("hidden size {}, vocabulary {}, taps {}", geometry.hidden, geometry.vocab_size,
                              fmt::join(geometry.taps, ",")));
   line("serves", fmt::format("{} drafts a round, a window of {}, {} slots", geometry.num_spec, geometry.window,
@@ -58,6 +59,10 @@ void print_text(const Summary& summary, const Geometry& geometry) {
   }
   line("weights", fmt::format("{} in bfloat16, {} in int8, about {} in int4", mib("weights_bf16_bytes"),
                               mib("weights_int8_bytes"), mib("weights_int4_bytes")));
+  if (memory.contains("weights_stored_bytes")) {
+    line("quantised",
+         fmt::format("{} as stored, which is how the experts stay in memory", mib("weights_stored_bytes")));
+  }
   line("a position", fmt::format("{} bytes on the wire, {} in the cache (half that in bfloat16)", geometry.row_bytes(),
                                  memory["cache_bytes_per_position"].dump()));
   line("cache", fmt::format("{} with every window full", mib("full_cache_bytes")));
@@ -78,6 +83,7 @@ class Inspect final : public Command {
     if (source_.drafter.empty()) source_.drafter = DrafterChoice::checkpoint_in(workers_drafter_).value_or("");
     if (source_.drafter.empty()) throw ConfigError("the config file's drafter has no checkpoint; give one");
     source_.download = download_with(python_interpreter(python_));
+    source_.taps = given_.taps;
     checkpoint::Checkpoint checkpoint(source_);
     // Reading a header on the hub would download the whole file.
     if (!checkpoint.is_on_hub()) {
@@ -91,9 +97,10 @@ class Inspect final : public Command {
         checkpoint::spec_for(checkpoint.model(), given_,
                              {free_bytes - std::min(free_bytes, least["weights_bf16_bytes"].get<std::size_t>()),
                               least["cache_bytes_per_position"].get<std::size_t>()});
-    const Summary summary = {
+    Summary summary = {
         {"supported", true},
         {"packaging", checkpoint.config().packaging.name},
+        {"served_by", checkpoint.model().runs_natively() ? Summary{"dspark", "torch"} : Summary::array({"torch"})},
         {"layers", checkpoint.model().layers.size()},
         {"geometry", protocol::spec_to_json(spec)["geometry"]},
         {"tensors_checked", !checkpoint.is_on_hub()},
@@ -101,6 +108,7 @@ class Inspect final : public Command {
         {"target", checkpoint.target().empty() ? Summary() : Summary(checkpoint.target())},
         {"memory", memory_of(checkpoint.config(), spec.geometry)},
     };
+    if (checkpoint.model().is_quantised) summary["memory"]["weights_stored_bytes"] = checkpoint.stored_bytes();
     json_ ? print_json(summary) : print_text(summary, spec.geometry);
     return kExitOk;
   }

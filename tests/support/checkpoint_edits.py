@@ -68,9 +68,7 @@ def _break_link(folder):
 
 # name: (edit, what the refusal must say)
 BROKEN = {
-    "eagle-3 in speculators": (configure(speculators_model_type="eagle3"), "EAGLE-3"),
-    "eagle-3": (configure(architectures=["LlamaForCausalLMEagle3"]), "EAGLE-3"),
-    "eagle-3 under its target's name": (configure(architectures=["LlamaForCausalLM"], draft_vocab_size=9), "EAGLE-3"),
+    "eagle-2": (configure(speculators_model_type="eagle"), "EAGLE-1 or EAGLE-2"),
     "an mtp head": (configure(architectures=["Qwen3NextMTP"]), "MTP"),
     "deepseek-v4": (configure(architectures=["DeepseekV4ForCausalLM"]), "DeepSeek-V4"),
     "deepseek-v4's drafter": (configure(architectures=["DSparkDraftModel"], hc_mult=4), "DeepSeek-V4"),

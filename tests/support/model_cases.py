@@ -1,4 +1,4 @@
-"""What every DSpark drafter must do with the checkpoints in tests/data, checked through the wire.
+"""What every real drafter must do with the checkpoints in tests/data, checked through the wire.
 
 The expected values there were computed by each publisher's own code. Each `check_*` takes a session with a worker that
 serves the fixture in the shape `fixture.geometry(window)`. SETUPS lists the pairs that cover every case.
@@ -11,7 +11,8 @@ import shutil
 import struct
 import zlib
 from dataclasses import dataclass, replace
-from itertools import groupby, zip_longest
+from functools import cached_property
+from itertools import groupby, product, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,14 @@ from support import wire
 CHECKPOINTS = Path(__file__).resolve().parents[1] / "data" / "checkpoints"
 NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir() if folder.is_dir())
 SETUPS = [("vanilla", 300), ("vanilla", 32), *((name, 40) for name in NAMES if name != "vanilla")]
+# EAGLE-3, and the drafters that lie inside their target's checkpoint.
+FAMILIES = CHECKPOINTS.parent / "families"
+FAMILY_NAMES = sorted(folder.name for folder in FAMILIES.iterdir())
+FAMILY_SETUPS = [
+    *((name, 40) for name in FAMILY_NAMES),
+    *((name, 6) for name in FAMILY_NAMES if name != "speculators_eagle31"),
+]
+BUILT_IN_IDENTITY = "5a" * 32
 BF16_NAN, BF16_INFINITY = b"\xc0\x7f", b"\x80\x7f"
 
 
@@ -45,7 +54,8 @@ class Stored(NamedTuple):
     def array(self):
         if self.dtype == "BF16":
             return (np.frombuffer(self.data, "<u2").astype("<u4") << 16).view("<f4").reshape(self.shape)
-        return np.frombuffer(self.data, {"F32": "<f4", "I32": "<i4", "I64": "<i8"}[self.dtype]).reshape(self.shape)
+        kinds = {"F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8"}
+        return np.frombuffer(self.data, kinds[self.dtype]).reshape(self.shape)
 
 
 def read_tensors(path):
@@ -68,12 +78,12 @@ def write_tensors(path, tensors):
     path.write_bytes(struct.pack("<Q", len(text)) + text + b"".join(tensor.data for tensor in tensors.values()))
 
 
+def tensors_in(folder):
+    return {name: t for file in folder.glob("model*.safetensors") for name, t in read_tensors(file).items()}
+
+
 def borrowed_tables(folder, target):
     """By the drafter's names for them. A target without an output table ties it to its embedding."""
-
-    def tensors_in(place):
-        return {name: t for file in place.glob("model*.safetensors") for name, t in read_tensors(file).items()}
-
     own, lent = tensors_in(folder), {".".join(name.split(".")[-2:]): t for name, t in tensors_in(target).items()}
     tables = ("embed_tokens.weight", "lm_head.weight")
     return {name: lent.get(name) or lent[tables[0]] for name in tables if name not in own}
@@ -126,14 +136,40 @@ class Case:
 
 class Fixture:
     def __init__(self, name):
-        self.folder = CHECKPOINTS / name
+        self.folder = (FAMILIES if name in FAMILY_NAMES else CHECKPOINTS) / name
         self.config = json.loads((self.folder / "config.json").read_text())
-        self.weights = read_tensors(self.folder / "model.safetensors")
+        self.weights = tensors_in(self.folder)
         tensors = read_tensors(self.folder / "cases.safetensors")
         self.index = json.loads((self.folder / "cases.json").read_text())
-        self.cases = [_case(index, tensors) for index in self.index["cases"]]
-        self.target = self.folder / "target" if self.index.get("target") else None
+        self.is_autoregressive = self.index.get("family") in ("eagle3", "mtp")
+        self.is_built_in = self.index.get("target") == "."
+        self.target = self.folder / "target" if self.index.get("target") and not self.is_built_in else None
         self.target_flags = [f"--target={self.target}"] if self.target else []
+        self.cases = [_case(index, tensors) for index in self.index["cases"]]
+        if self.is_autoregressive:
+            self.cases = list(map(self._with_tokens, self.cases, self.index["cases"]))
+
+    def _with_tokens(self, case, index):
+        """Each row ends in its token id, and a draft's confidence is its probability."""
+        states = np.frombuffer(case.rows, "<i4").reshape(case.n_rows, -1)
+        rows = np.column_stack([states, np.array(index["token_ids"], "<i4")]).tobytes()
+        chances = [1 / np.exp(logits - logits.max()).sum() for logits in self.logits(case, case.ids)]
+        return replace(case, rows=rows, confidences=np.array(chances))
+
+    @cached_property
+    def heads(self):
+        """The tensors that follow the layers, by the names that block drafters have for them."""
+        stored = self.weights | (borrowed_tables(self.folder, self.target) if self.target else {})
+        if self.is_built_in:
+            tables = ("lm_head.weight", "head.weight", "model.language_model.embed_tokens.weight")
+            markov = [tensor for name, tensor in sorted(stored.items()) if "markov_head" in name]
+            stored = {"lm_head.weight": next(stored[name] for name in tables if name in stored)}
+            stored |= zip(["markov_w1.weight", "markov_w2.weight"], markov, strict=False)
+        return {
+            name.removeprefix("markov_head.").removeprefix("candidate_selector."): tensor.array()
+            for name, tensor in stored.items()
+            if name != "t2d"
+        }
 
     def geometry(self, window=128, **changes):
         config, index = self.config, self.index
@@ -143,11 +179,17 @@ class Fixture:
             window=window,
             num_spec=len(self.cases[0].ids),
             vocab_size=index.get("vocab_size") or config["vocab_size"],
-            noise_token=index.get("noise_token") or config["mask_token_id"],
+            noise_token=0 if self.is_autoregressive else index.get("noise_token") or config["mask_token_id"],
             max_rows=4 * window,
-            identity=identity(self.folder, self.target),
+            identity=BUILT_IN_IDENTITY if self.is_built_in else identity(self.folder, self.target),
+            reads_tokens=self.is_autoregressive,
         )
         return replace(shape, **changes)
+
+    def flags(self):
+        """What a worker must be told to offer `geometry`, but for the window."""
+        given = [f"--identity={BUILT_IN_IDENTITY}"] * self.is_built_in
+        return self.target_flags + given + [f"--num-spec={len(self.cases[0].ids)}"] * self.is_autoregressive
 
     def cases_within(self, window):
         return [case for case in self.cases if case.n_rows <= window]
@@ -158,27 +200,27 @@ class Fixture:
         return [run for run in runs if all(case.window in (None, window) and case.n_rows <= window for case in run)]
 
     def logits(self, case, tokens):
-        """What each draft of `case` is chosen from if `tokens` are the choices, from the reference's hidden states."""
-        stored = self.weights | (borrowed_tables(self.folder, self.target) if self.target else {})
-        weights = {
-            name.removeprefix("markov_head.").removeprefix("candidate_selector."): tensor.array()
-            for name, tensor in stored.items()
-            if name != "t2d"
-        }
-        config = self.config | self.config.get("dflash_config", {})
-        kind, state = config.get("markov_head_type"), np.zeros(config.get("markov_rank", 0))
+        """What each draft of `case` is chosen from if `tokens` are the choices, from the reference's hidden states.
+
+        Those of an autoregressive drafter hold only up to the first choice that is not the reference's.
+        """
+        weights, config = self.heads, self.config | self.config.get("dflash_config", {})
+        rank = weights["markov_w1.weight"].shape[1] if "markov_w1.weight" in weights else 0
+        kind, state = config.get("markov_head_type"), np.zeros(rank)
 
         def project(name, *parts):
             return weights[f"{name}.weight"] @ np.concatenate(parts) + weights.get(f"{name}.bias", 0)
 
         def by_token(logits):
-            spread = np.full(self.geometry().vocab_size, -np.inf)
+            spread = np.full(self.index.get("vocab_size") or config["vocab_size"], -np.inf)
             spread[np.arange(len(logits)) + weights.get("d2t", 0)] = logits
             return spread
 
-        for hidden, previous in zip(
-            case.block_hidden[-len(case.ids) :], [case.anchor_token, *tokens[:-1]], strict=False
+        for done, (hidden, previous) in enumerate(
+            zip(case.block_hidden[-len(case.ids) :], [case.anchor_token, *tokens[:-1]], strict=False)
         ):
+            if self.is_autoregressive and tuple(tokens[:done]) != case.ids[:done]:
+                return
             base = config.get("output_multiplier", 1) * project("lm_head", hidden)
             if cap := config.get("final_logit_softcapping"):
                 base = cap * np.tanh(base / cap)
@@ -247,6 +289,17 @@ def check_rounds(session, fixture, tolerance=FLOAT32):
             case.check(*step(session, (wire.Entry(1, 1, 0, 0, case.anchor_pos, case.anchor_token), b"")), tolerance)
 
 
+def check_in_pieces(session, fixture, tolerance=FLOAT32):
+    """A prompt comes in steps that want no drafts."""
+    size = session.geometry.row_bytes
+    for case, piece in product(fixture.cases_within(session.geometry.window)[-2:], (1, 4)):
+        for first in range(0, case.n_rows, piece):
+            count, position = min(piece, case.n_rows - first), case.first_pos + first
+            entry = wire.Entry(0, 1, position, count, position + count, flags=0 if first else wire.NEW_GEN)
+            step(session, (entry, case.rows[first * size : (first + count) * size]))
+        case.check(*step(session, (wire.Entry(0, 1, 0, 0, case.anchor_pos, case.anchor_token), b"")), tolerance)
+
+
 def check_batched(session, fixture, tolerance=FLOAT32):
     """Every case beside others in batches of each size, and then whole sequences side by side."""
     cases, slots = fixture.cases_within(session.geometry.window), session.geometry.max_slots
@@ -283,7 +336,8 @@ def check_non_finite_rows(session, fixture, tolerance=FLOAT32):
     for value in (BF16_NAN, BF16_INFINITY):
         for flags in (wire.NEW_GEN | wire.NEED_DRAFT, wire.NEW_GEN):
             entry, rows = long.request(0)
-            spoiled = replace(entry, flags=flags), rows[:-2] + value
+            end = len(rows) - 4 * fixture.is_autoregressive
+            spoiled = replace(entry, flags=flags), rows[: end - 2] + value + rows[end:]
             before, failed, after = step(session, short.request(1), spoiled, long.request(2))
             assert (failed.status, any(failed.ids)) == (wire.ENTRY_INTERNAL, False)
             short.check(before, tolerance)
@@ -299,7 +353,7 @@ def check_sampled(session, fixture):
         (greedy, drawn), supports, qs = sampled_step(session, [case.request(0), case.request(1)], [0, 1], seed)
         assert greedy.ids == case.ids[: len(greedy.ids)], case.name
         for token, logits, support, q in zip(
-            drawn.ids, fixture.logits(case, drawn.ids), supports[1], qs[1], strict=True
+            drawn.ids, fixture.logits(case, drawn.ids), supports[1], qs[1], strict=not fixture.is_autoregressive
         ):
             assert q[support == token] > 0, case.name
             rounding = (
@@ -333,4 +387,12 @@ def sampled_step(session, requests, masks, seed):
     return wire.drafts(reply), supports, np.frombuffer(reply[-4 - size : -4], "<f4").reshape(supports.shape)
 
 
-CHECKS = [check_alone, check_rounds, check_batched, check_mixed_step, check_non_finite_rows, check_sampled]
+CHECKS = [
+    check_alone,
+    check_rounds,
+    check_in_pieces,
+    check_batched,
+    check_mixed_step,
+    check_non_finite_rows,
+    check_sampled,
+]

@@ -15,8 +15,12 @@ namespace {
 
 constexpr const char* kMaskEmbeddingFile = "mask_embedding.pt";
 constexpr const char* kTokenOffsets = "d2t";
+/// So many neighbours in a row of an FP4 matrix share a scale.
+constexpr std::size_t kFp4Group = 32;
+/// Below this, the usual taps of EAGLE-3 would not be three different layers in order.
+constexpr std::size_t kShallowestForUsualTaps = 7;
 
-/// A value is not finite if its exponent is all ones.
+/// A value is not finite if its exponent is all ones. FP8 with a mantissa needs that to be all ones too.
 template <typename Bits>
 bool no_full_exponent(Bytes values, Bits exponent) {
   Bits largest = 0;
@@ -27,19 +31,10 @@ bool no_full_exponent(Bytes values, Bits exponent) {
 }
 
 bool all_finite(Bytes values, std::string_view dtype) {
+  if (dtype == "I8") return true;
+  if (dtype.starts_with("F8")) return no_full_exponent<std::uint8_t>(values, dtype == "F8_E4M3" ? 0x7F : 0xFF);
   if (dtype == "F32") return no_full_exponent<std::uint32_t>(values, 0x7F80'0000);
   return no_full_exponent<std::uint16_t>(values, dtype == "F16" ? 0x7C00 : 0x7F80);
-}
-
-std::map<std::string, Located> by_usual_name(const std::map<std::string, Located>& stored) {
-  std::map<std::string, Located> renamed;
-  for (const auto& [name, place] : stored) {
-    if (name == "mask_hidden") place.file->refuse("tensor mask_hidden belongs to an EAGLE drafter");
-    if (const std::string usual = usual_name(name); !usual.empty() && !renamed.emplace(usual, place).second) {
-      place.file->refuse(fmt::format("tensor {} is there under two names", usual));
-    }
-  }
-  return renamed;
 }
 
 }  // namespace
@@ -51,6 +46,35 @@ Checkpoint::Checkpoint(Source source) : source_(std::move(source)), folder_(sour
     return target().empty() ? Json() : lender().setting(key);
   };
   config_ = folder_.config().blaming([&] { return parse_config(text, of_target); });
+  choose_taps();
+}
+
+void Checkpoint::choose_taps() {
+  Model& model = config_.model;
+  if (source_.taps && (model.family == Family::eagle3 || model.family == Family::multi_stream)) {
+    const std::size_t count = model.taps.empty() ? 3 : model.taps.size();
+    if (source_.taps->size() != count) {
+      throw SettingError({"taps"}, fmt::format("{} reads {} taps; give that many", folder_.name(), count));
+    }
+    model.taps = *source_.taps;
+  }
+  if (!model.taps.empty()) return;
+  const Json layers = target().empty() ? Json() : lender().setting("num_hidden_layers");
+  const std::size_t depth = layers.is_number_unsigned() && layers <= kMaxSize ? layers.get<std::size_t>() : 0;
+  if (depth < kShallowestForUsualTaps) {
+    throw SettingError(
+        {"target", "taps"},
+        fmt::format("{} lists no taps, so they follow from the depth of its target; give the folder or hub "
+                    "id of a target with {} layers or more, or the taps",
+                    folder_.name(), kShallowestForUsualTaps));
+  }
+  model.taps = {1, static_cast<std::int32_t>(depth / 2 - 1), static_cast<std::int32_t>(depth - 4)};
+}
+
+void Checkpoint::require_native() const {
+  if (model().runs_natively()) return;
+  throw ConfigError(fmt::format("{0} is {1}{2}, which dspark: does not serve; use --drafter torch:{0}", folder_.name(),
+                                model().is_quantised ? "a quantised " : "", config_.packaging.name));
 }
 
 void Checkpoint::open_weights() {
@@ -61,22 +85,29 @@ void Checkpoint::open_weights() {
                     "drafts would be wrong, so use another checkpoint",
                     folder_.name(), kMaskEmbeddingFile));
   }
-  const std::map<std::string, Located> stored = by_usual_name(folder_.all_tensors());
-  Model& model = config_.model;
-  model.confidence_head = stored.contains(kConfidenceWeight);
-  model.confidence_reads_markov =
-      model.confidence_head && stored.at(kConfidenceWeight).stored.shape != Shape{1, model.hidden};
+  const Stored stored = drafters_tensors(folder_, config_);
+  complete_from(stored, config_);
+  const Model& model = config_.model;
   read_draft_tokens(stored);
 
   std::set<std::string> used = {kTokenOffsets};
   for (const Needed& needed : needed_tensors(config_)) {
     used.insert(needed.stored_name);
-    if (stored.contains(needed.stored_name)) {
-      add(needed, stored.at(needed.stored_name));
+    if (const auto found = stored.find(needed.stored_name); found != stored.end()) {
+      const std::string& dtype = found->second.stored.dtype;
+      const bool may_be_quantised = needed.is_matrix && needed.name != kOutputTable && model.scale_block[0] > 0;
+      if (may_be_quantised && (dtype == "F8_E4M3" || (dtype == "I8" && model.family == Family::multi_stream))) {
+        used.insert(add_quantised(needed, stored));
+      } else {
+        add(needed, found->second);
+      }
     } else if ((needed.name == kEmbedding || needed.name == kOutputTable) && needed.shape[0] == model.vocab_size) {
       borrowed_.push_back(needed.name);
     } else {
-      throw ConfigError(fmt::format("{}: missing tensor {}", folder_.name(), needed.stored_name));
+      const bool is_packed = stored.contains(sibling(needed.stored_name, "qweight")) ||
+                             stored.contains(sibling(needed.stored_name, "weight_packed"));
+      throw ConfigError(fmt::format("{}: missing tensor {}{}", folder_.name(), needed.stored_name,
+                                    is_packed ? ", which is quantised there; use a checkpoint that has it whole" : ""));
     }
   }
   for (const auto& [name, place] : stored) {
@@ -92,6 +123,33 @@ void Checkpoint::add(const Needed& needed, const Located& place) {
     place.file->refuse(fmt::format("tensor {} is {}; use a checkpoint in bfloat16, float16 or float32",
                                    needed.stored_name, stored.dtype));
   }
+  add_any_type(needed, place);
+}
+
+/// Gives the stored name of its scales.
+std::string Checkpoint::add_quantised(const Needed& needed, const Stored& stored) {
+  const Located& values = stored.at(needed.stored_name);
+  const bool is_fp4 = values.stored.dtype == "I8";
+  const auto [rows, columns] = is_fp4 ? std::array{std::size_t{1}, kFp4Group} : config_.model.scale_block;
+  const char* ending = config_.model.family == Family::multi_stream ? "scale" : "weight_scale_inv";
+  const Needed scales = {sibling(needed.name, "scale"),
+                         sibling(needed.stored_name, ending),
+                         {(needed.shape[0] + rows - 1) / rows, (needed.shape[1] + columns - 1) / columns}};
+  const auto found = stored.find(scales.stored_name);
+  if (found == stored.end() || (is_fp4 && needed.shape[1] % kFp4Group != 0)) {
+    values.file->refuse(fmt::format("tensor {} is quantised, but not in blocks with their scales in {}",
+                                    needed.stored_name, scales.stored_name));
+  }
+  found->second.stored.dtype == "F8_E8M0" ? add_any_type(scales, found->second) : add(scales, found->second);
+  Needed packed = needed;
+  if (is_fp4) packed.shape[1] /= 2;
+  add_any_type(packed, values);
+  config_.model.is_quantised = true;
+  return scales.stored_name;
+}
+
+void Checkpoint::add_any_type(const Needed& needed, const Located& place) {
+  const StoredTensor& stored = place.stored;
   if (stored.shape != needed.shape) {
     place.file->refuse(fmt::format("tensor {} has shape [{}], but {} calls for [{}]", needed.stored_name,
                                    fmt::join(stored.shape, ", "), kConfigFile, fmt::join(needed.shape, ", ")));
@@ -99,7 +157,7 @@ void Checkpoint::add(const Needed& needed, const Located& place) {
   tensors_[needed.name] = {needed, place};
 }
 
-void Checkpoint::read_draft_tokens(const std::map<std::string, Located>& stored) {
+void Checkpoint::read_draft_tokens(const Stored& stored) {
   const Model& model = config_.model;
   std::vector<std::int64_t> offsets(model.draft_vocab_size);
   const auto found = stored.find(kTokenOffsets);
@@ -149,6 +207,16 @@ void Checkpoint::borrow() {
 
 Identity Checkpoint::identity() const {
   std::vector<Extent> extents;
+  if (config_.is_built_in()) {
+    // Its shards hold much else.
+    extents.push_back({kConfigFile, &folder_.config(), 0, folder_.config().size()});
+    for (const auto& [name, found] : tensors_) {
+      const auto& [file, stored] = found.place;
+      extents.push_back({found.needed.stored_name, file.get(), stored.offset, stored.bytes});
+    }
+    std::ranges::sort(extents, {}, &Extent::name);
+    return digest(extents);
+  }
   for (const auto& [name, file] : folder_.files()) extents.push_back({name, file.get(), 0, file->size()});
   // The tables themselves, so that it does not matter how the target is cut into shards.
   for (const std::string& name : borrowed_) {
@@ -156,6 +224,12 @@ Identity Checkpoint::identity() const {
     extents.push_back({"target/" + name, file.get(), stored.offset, stored.bytes});
   }
   return digest(extents);
+}
+
+std::uint64_t Checkpoint::stored_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const auto& [name, found] : tensors_) bytes += found.place.stored.bytes;
+  return bytes;
 }
 
 /// For each of the model's rows, the stored one. Empty if they are the same.

@@ -8,6 +8,7 @@
 #include "drafter/checkpoint/config.hpp"
 #include "drafter/checkpoint/folder.hpp"
 #include "drafter/checkpoint/lender.hpp"
+#include "drafter/checkpoint/stored.hpp"
 #include "drafter/checkpoint/tensors.hpp"
 #include "dspark/spec.hpp"
 
@@ -18,6 +19,8 @@ struct Source {
   std::string drafter;
   std::string target;
   Download download;
+  /// For the families whose packagings disagree on them, these take the place of the config's.
+  std::optional<std::vector<std::int32_t>> taps = std::nullopt;
 };
 
 /// The one reader of checkpoints, in any packaging. Every refusal is a ConfigError that names the file at fault.
@@ -25,7 +28,7 @@ struct Source {
 /// It opens in three stages, each of which includes those before it: the constructor, `open_weights` and `borrow`.
 class Checkpoint {
  public:
-  /// Reads the config.
+  /// Reads the config, and the target's if the taps follow from its depth.
   explicit Checkpoint(Source source);
   /// Reads the headers, and requires exactly the tensors that the config calls for, less those that can be borrowed.
   void open_weights();
@@ -34,6 +37,8 @@ class Checkpoint {
 
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Model& model() const { return config_.model; }
+  /// Throws ConfigError, naming `torch:`, unless the native drafter serves the model as far as it is known.
+  void require_native() const;
   [[nodiscard]] bool is_on_hub() const { return folder_.is_on_hub(); }
   /// After `open_weights`: the tables that the drafter lacks.
   [[nodiscard]] const std::vector<std::string>& borrowed() const { return borrowed_; }
@@ -46,9 +51,12 @@ class Checkpoint {
   [[nodiscard]] Identity identity() const;
   /// The token that each logit stands for, in ascending order.
   [[nodiscard]] const std::vector<std::int32_t>& draft_tokens() const { return draft_tokens_; }
-  /// One of `needed_tensors`, by its name. Its type is BF16, F16 or F32.
+  /// One of `needed_tensors`, by its name. Its type is BF16, F16 or F32, unless the model is quantised. A matrix may
+  /// then be F8_E4M3, or I8 for two FP4 numbers a byte. Its scales are F32, BF16 or F8_E8M0, under the name `beside`
+  /// it, "scale".
   [[nodiscard]] const StoredTensor& stored(const std::string& name) const { return tensors_.at(name).place.stored; }
-  /// Gives its bytes, with the rows in the model's order. Refuses a value that is not finite.
+  [[nodiscard]] std::uint64_t stored_bytes() const;
+  /// Gives a tensor's bytes, with the rows in the model's order. Refuses a value that is not finite.
   void read(const std::string& name, MutableBytes to) const;
 
  private:
@@ -59,7 +67,10 @@ class Checkpoint {
 
   Lender& lender();
   void add(const Needed& needed, const Located& place);
-  void read_draft_tokens(const std::map<std::string, Located>& stored);
+  std::string add_quantised(const Needed& needed, const Stored& stored);
+  void add_any_type(const Needed& needed, const Located& place);
+  void choose_taps();
+  void read_draft_tokens(const Stored& stored);
   [[nodiscard]] std::vector<std::size_t> stored_rows(const Needed& needed) const;
 
   Source source_;

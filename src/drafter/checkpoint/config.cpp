@@ -6,33 +6,16 @@
 #include <cctype>
 #include <cmath>
 
+#include "drafter/checkpoint/families.hpp"
 #include "drafter/checkpoint/rope.hpp"
 
 namespace dspark::checkpoint {
 namespace {
 
-constexpr std::size_t kMaxLayers = 256;
 constexpr std::size_t kMaxTaps = 256;
-constexpr std::size_t kMaxBlockSize = 1024;
-constexpr std::size_t kMaxHeadDim = 4096;
 
 Json negated(const Json& value) { return value.is_boolean() ? Json(!value.get<bool>()) : value; }
 Json is_zero(const Json& value) { return value.is_number_unsigned() && value <= 1 ? Json(value == 0) : value; }
-
-/// These ids name a layer's input, where a tap names its output.
-Json each_minus_one(const Json& value) {
-  Json taps = value;
-  for (Json& id : taps) {
-    if (id.is_number_unsigned() && id <= kMaxSize) id = id.get<std::int64_t>() - 1;
-  }
-  return taps;
-}
-
-Json lower_case(const Json& value) {
-  std::string text = text_of(value);
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text.empty() ? value : Json(text);
-}
 
 void read_sizes(const Keys& keys, const TargetSetting& of_target, Config& config) {
   Model& model = config.model;
@@ -41,16 +24,8 @@ void read_sizes(const Keys& keys, const TargetSetting& of_target, Config& config
   model.hidden = keys("hidden_size").integer();
   model.intermediate = keys("intermediate_size").integer();
   model.layers.resize(keys("num_hidden_layers").integer({.highest = kMaxLayers}));
-  model.query_heads = keys("num_attention_heads").integer();
-
-  const Setting key_heads = keys(config.values_use_key_weights ? "num_global_key_value_heads" : "num_key_value_heads");
-  model.key_heads = key_heads.integer({.if_absent = model.query_heads});
-  if (model.query_heads % model.key_heads != 0) {
-    key_heads.refuse(fmt::format("a divisor of num_attention_heads ({})", model.query_heads));
-  }
-  const Setting head_dim = keys(gemma ? "global_head_dim" : "head_dim");
-  model.head_dim = head_dim.integer({.highest = kMaxHeadDim, .if_absent = model.hidden / model.query_heads});
-  if (model.head_dim % 2 != 0) head_dim.refuse("even, since RoPE turns pairs");
+  read_attention_heads(keys, keys(config.values_use_key_weights ? "num_global_key_value_heads" : "num_key_value_heads"),
+                       keys(gemma ? "global_head_dim" : "head_dim"), model);
 
   Setting vocabulary = keys("vocab_size");
   if (!vocabulary.given()) vocabulary.written = vocabulary.value = of_target(config, "vocab_size");
@@ -101,20 +76,7 @@ void read_taps(const Keys& keys, Config& config) {
   if (!taps.given() && config.packaging.spreads_taps && keys("num_target_layers").given()) {
     taps.written = taps.value = spread_taps(keys("num_target_layers").integer({4}), config.model.layers.size());
   }
-  const Json& ids = taps.value;
-  if (!ids.is_array() || ids.empty() || ids.size() > kMaxTaps ||
-      !std::all_of(ids.begin(), ids.end(), std::mem_fn(&Json::is_number_integer))) {
-    taps.refuse("a list of layer numbers");
-  }
-  std::vector<std::int32_t>& layers = config.model.taps;
-  for (const Json& id : ids) {
-    // As a double, because no integer type holds both ends of JSON's range.
-    const auto layer = id.get<double>();
-    if (layer < (layers.empty() ? -1 : layers.back() + 1) || layer >= kMaxSize) {
-      taps.refuse("strictly increasing, from the embedding up");
-    }
-    layers.push_back(static_cast<std::int32_t>(layer));
-  }
+  config.model.taps = taps_in(taps);
 }
 
 void read_last_tap(const Keys& keys, const TargetSetting& of_target, Config& config) {
@@ -180,11 +142,11 @@ void read_layers(const Keys& keys, Config& config) {
   if (activation.given() && activation.value != expected) activation.refuse(expected);
   model.activation = gemma ? Activation::gelu : Activation::silu;
   model.value_norm = model.output_norms = gemma;
-  model.score_scale = gemma ? 1 : 1 / std::sqrt(static_cast<float>(model.head_dim));
+  if (gemma) model.score_scale = 1;
   model.norm_epsilon = static_cast<float>(keys("rms_norm_eps").positive());
-  model.attention_bias = keys("attention_bias").flag();
+  model.attention_bias = model.output_bias = keys("attention_bias").flag();
   config.interleaved_heads = !keys({"rope_is_neox_style", "is_neox_style"}).flag(true);
-  read_rope(keys, gemma, model);
+  read_rope(keys, config.packaging, model);
 
   model.conv_length = keys("conv_kernel_size").integer({config.packaging.has_selector ? 1U : 0U, kMaxBlockSize, 0});
   if (model.conv_length == 0) return;
@@ -228,8 +190,61 @@ void read_heads(const Keys& keys, Config& config) {
 
 }  // namespace
 
+Json each_minus_one(const Json& value) {
+  Json taps = value;
+  for (Json& id : taps) {
+    if (id.is_number_unsigned() && id <= kMaxSize) id = id.get<std::int64_t>() - 1;
+  }
+  return taps;
+}
+
+Json lower_case(const Json& value) {
+  std::string text = text_of(value);
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text.empty() ? value : Json(text);
+}
+
+std::vector<std::int32_t> taps_in(const Setting& taps) {
+  const Json& ids = taps.value;
+  if (!ids.is_array() || ids.empty() || ids.size() > kMaxTaps ||
+      !std::all_of(ids.begin(), ids.end(), std::mem_fn(&Json::is_number_integer))) {
+    taps.refuse("a list of layer numbers");
+  }
+  std::vector<std::int32_t> layers;
+  for (const Json& id : ids) {
+    // As a double, because no integer type holds both ends of JSON's range.
+    const auto layer = id.get<double>();
+    if (layer < (layers.empty() ? -1 : layers.back() + 1) || layer >= kMaxSize) {
+      taps.refuse("strictly increasing, from the embedding up");
+    }
+    layers.push_back(static_cast<std::int32_t>(layer));
+  }
+  return layers;
+}
+
+void read_attention_heads(const Keys& keys, const Setting& key_heads, const Setting& head_dim, Model& model) {
+  model.query_heads = keys("num_attention_heads").integer();
+  model.key_heads = key_heads.integer({.if_absent = model.query_heads});
+  if (model.query_heads % model.key_heads != 0) {
+    key_heads.refuse(fmt::format("a divisor of num_attention_heads ({})", model.query_heads));
+  }
+  model.head_dim = head_dim.integer({.highest = kMaxHeadDim, .if_absent = model.hidden / model.query_heads});
+  if (model.head_dim % 2 != 0) head_dim.refuse("even, since RoPE turns pairs");
+  model.score_scale = 1 / std::sqrt(static_cast<float>(model.head_dim));
+}
+
+void read_basics(const Keys& keys, Model& model) {
+  model.hidden = keys("hidden_size").integer();
+  model.vocab_size = model.draft_vocab_size = keys("vocab_size").integer({.lowest = 2});
+  model.norm_epsilon = static_cast<float>(keys("rms_norm_eps").positive());
+  if (const Setting kind = keys("hidden_act"); kind.given() && kind.value != "silu") kind.refuse("silu");
+}
+
 Config parse_config(std::string_view text, const TargetSetting& of_target) {
   const Json root = parse_object(text, "it");
+  for (const auto read : {read_eagle3, read_deepseek_v4, read_mtp}) {
+    if (std::optional<Config> config = read(root)) return *std::move(config);
+  }
   const Keys keys({&root, &member(root, "transformer_layer_config"), &member(root, "dflash_config")});
   Config config;
   config.packaging = recognise(root, keys);

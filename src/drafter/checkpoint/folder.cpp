@@ -19,6 +19,11 @@ constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 /// Of a drafter, all of whose shards are opened. A target may have more.
 constexpr std::size_t kMaxShards = 512;
+constexpr const char* kPickleFile = "pytorch_model.bin";
+/// With weights_only, PyTorch runs none of a pickle's code. The copies are for tensors that share memory.
+constexpr const char* kConvertPickle =
+    "python -c \"import torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in "
+    "torch.load('pytorch_model.bin', map_location='cpu', weights_only=True).items()}, 'model.safetensors')\"";
 
 /// A broken link counts, and so does whatever cannot be looked at. Opening them says why.
 bool is_there(const fs::path& path) {
@@ -51,6 +56,10 @@ std::string advice(const fs::path& folder, const std::string& file) {
           return "; give " + (parent / printable(inner.filename().string())).string();
       }
     }
+  }
+  if (file == kWeightsFile && is_there(folder / kPickleFile)) {
+    return fmt::format("; {} is a pickle, which is never loaded, so convert it by running this in that folder: {}",
+                       kPickleFile, kConvertPickle);
   }
   for (const fs::path& entry : entries_of(folder)) {
     const std::string name = printable(entry.filename().string());
@@ -102,6 +111,12 @@ std::optional<fs::path> Folder::find(const std::string& file, bool required) con
 }
 
 void Folder::refuse_without(const std::string& file) const {
+  if (download_ && file == kWeightsFile) {
+    throw ConfigError(
+        fmt::format("{0} has no {1}; if it has a {2}, fetch it with `hf download {0} --local-dir drafter`, "
+                    "run this in that folder, and serve the folder: {3}",
+                    name_, file, kPickleFile, kConvertPickle));
+  }
   throw ConfigError(fmt::format("{} has no {}{}", name_, printable(file), download_ ? "" : advice(name_, file)));
 }
 

@@ -73,14 +73,14 @@ std::string in_lower_case(const Json& mark) {
 /// Empty if the mark names none.
 std::string_view name_other_network(const std::string& mark, const Keys& keys) {
   const auto has = [&](std::string_view part) { return mark.find(part) != std::string::npos; };
-  // EAGLE's own files keep their target's architecture.
-  if (has("eagle") || (has("forcausallm") && keys("draft_vocab_size").given())) return "an EAGLE or EAGLE-3 drafter";
-  if (has("mtp") || has("nextn")) return "a multi-token prediction (MTP) head";
-  if (has("deepseekv4") || keys("hc_mult").given()) return "DeepSeek-V4 or its own drafter";
+  if (has("mtp") || has("nextn")) return "an MTP head apart from its model";
+  if (has("deepseekv4") || keys("hc_mult").given()) return "DeepSeek-V4's network under another model_type";
   if (has("dspark") || has("dflash") || has("museglimmerassistant")) return "";
-  if (has("forcausallm") || has("forconditionalgeneration")) return "a target model, not a drafter";
+  if (has("forcausallm") || has("forconditionalgeneration")) return "a target model with no MTP head that is supported";
   return "another network";
 }
+
+}  // namespace
 
 void refuse_other_maths(const Keys& keys) {
   constexpr std::string_view kWhy = "absent, since it changes the maths in a way that is not supported";
@@ -100,8 +100,6 @@ void refuse_other_maths(const Keys& keys) {
   }
 }
 
-}  // namespace
-
 Packaging recognise(const Json& root, const Keys& keys) {
   const auto value_of = [&](std::string_view key) {
     // A nested object may have kept its target's architectures.
@@ -110,8 +108,8 @@ Packaging recognise(const Json& root, const Keys& keys) {
   const auto first = std::ranges::find_if(kMarkKeys, [&](const char* key) { return !value_of(key).is_null(); });
   if (first != kMarkKeys.end()) {
     if (const auto other = name_other_network(in_lower_case(value_of(*first)), keys); !other.empty()) {
-      throw ConfigError(
-          fmt::format("{} is {}, which is {}; use a DSpark or DFlash drafter", *first, value_of(*first).dump(), other));
+      throw ConfigError(fmt::format("{} is {}, which is {}; use a DSpark, DFlash or EAGLE-3 drafter", *first,
+                                    value_of(*first).dump(), other));
     }
   }
   for (const Mark& mark : kMarks) {

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "drafter/checkpoint/keys.hpp"
 
 namespace dspark::checkpoint {
+
+inline constexpr double kUsualRopeTheta = 10000;
 
 /// What a publisher's files mean where their keys are silent.
 struct Packaging {
@@ -25,9 +28,14 @@ struct Packaging {
   /// Whether it was trained on the target's tables as the target applies them, and not as they are stored.
   bool scales_gemma_embedding = false;
   bool scales_mup_logits = true;
+  std::optional<double> rope_theta = std::nullopt;
+  double rotary_share = 1;
 };
 
-/// Throws ConfigError, saying what it is, for any other network.
+/// Throws ConfigError if a key changes the maths in a way that is not implemented.
+void refuse_other_maths(const Keys& keys);
+
+/// For a block drafter. Throws ConfigError, saying what it is, for any other network.
 Packaging recognise(const Json& root, const Keys& keys);
 
 }  // namespace dspark::checkpoint

@@ -28,7 +28,7 @@ struct Rope {
 
 template <typename Scale>
 void set_scales(Model& model, const Scale& scale_of_pair) {
-  for (std::size_t pair = 0; pair < model.head_dim / 2; ++pair) {
+  for (std::size_t pair = 0; pair < model.rotary_dim / 2; ++pair) {
     const double scale = scale_of_pair(static_cast<double>(pair));
     if (std::isnan(scale) || scale > FLT_MAX) throw ConfigError("the RoPE settings give no finite frequencies");
     model.rope_scales.push_back(static_cast<float>(scale));
@@ -58,6 +58,10 @@ void read_yarn(const Rope& rope, Model& model) {
     return std::lerp(1.0, 1 / factor, std::clamp((pair - low) / (high == low ? 0.001 : high - low), 0.0, 1.0));
   });
   model.rope_amplitude = static_cast<float>(yarn_amplitude(rope.own, factor));
+  if (const Setting weight = rope.own("mscale_all_dim"); model.latent.key_rank > 0 && weight.value != 0 && factor > 1) {
+    const double sharpening = 1 + 0.1 * weight.positive(0) * std::log(factor);
+    model.score_scale *= static_cast<float>(std::min<double>(sharpening * sharpening, FLT_MAX));
+  }
 }
 
 void read_llama3(const Rope& rope, Model& model) {
@@ -93,26 +97,39 @@ std::vector<const Json*> rope_objects(const Keys& keys, bool per_layer_type) {
   return objects;
 }
 
+std::size_t rotary_dim(const Setting& share, const Packaging& packaging, const Model& model) {
+  if (model.family == Family::block) return model.head_dim;
+  const double part = share.positive(packaging.rotary_share);
+  if (model.family == Family::eagle3 && part != 1)
+    share.refuse("1, since EAGLE-3 with partial rotation is not supported");
+  const auto entries = static_cast<std::size_t>(std::min(part, 1.0) * static_cast<double>(model.head_dim));
+  if (part > 1 || entries == 0 || entries % 2 != 0) share.refuse("a share of head_dim that is a whole number of pairs");
+  return entries;
+}
+
 }  // namespace
 
-void read_rope(const Keys& keys, bool per_layer_type, Model& model) {
+void read_rope(const Keys& keys, const Packaging& packaging, Model& model) {
+  // Gemma has settings for each type of layer, and those of full layers count.
+  const bool per_layer_type = packaging.has_gemma_layers;
   const Keys own(rope_objects(keys, per_layer_type));
   std::vector<const Json*> places = own.places();
   if (!per_layer_type) places.insert(places.end(), keys.places().begin(), keys.places().end());
   const Keys all(places);
-  const Rope rope{own, all, all("rope_theta").positive(), static_cast<double>(model.head_dim)};
+  if (model.rotary_dim == 0) model.rotary_dim = rotary_dim(all("partial_rotary_factor"), packaging, model);
+  const Rope rope{own, all, all("rope_theta").positive(packaging.rope_theta), static_cast<double>(model.rotary_dim)};
   model.rope_theta = static_cast<float>(rope.theta);
   if (own("rope_dim").given()) own("rope_dim").refuse("absent, since turning only a part of a head is not supported");
 
-  // Without scaling, the trainers ignore partial_rotary_factor and turn the whole head.
+  // Without scaling, the trainers of block drafters ignore partial_rotary_factor and turn the whole head.
   const Setting type = own({"rope_type", "type"});
   if (!type.given() && own("factor").given()) type.refuse("given beside a factor in rope_scaling");
   if (!type.given() || type.value == "default") return;
-  if (type.value == "proportional") return read_proportional(rope, model);
+  if (type.value == "proportional" && model.family == Family::block) return read_proportional(rope, model);
   if (type.value != "yarn" && type.value != "llama3") {
-    type.refuse("default, yarn, llama3 or proportional; no other rope_scaling is supported");
+    type.refuse("default, yarn, llama3 or, for a block drafter, proportional; no other rope_scaling is supported");
   }
-  if (const Setting part = all("partial_rotary_factor"); part.given() && part.value != 1) {
+  if (const Setting part = all("partial_rotary_factor"); model.family == Family::block && part.positive(1) != 1) {
     part.refuse("1 beside a scaled RoPE");
   }
   type.value == "yarn" ? read_yarn(rope, model) : read_llama3(rope, model);

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "drafter/checkpoint/keys.hpp"
+#include "drafter/checkpoint/packaging.hpp"
 
 namespace dspark::checkpoint {
 
-/// Sets the model's `rope_` fields. It needs `head_dim`. With `per_layer_type`, the settings of full layers count.
-void read_rope(const Keys& keys, bool per_layer_type, Model& model);
+/// Sets the model's `rope_` fields, and `rotary_dim` unless it is set. It needs `head_dim` and `score_scale`.
+void read_rope(const Keys& keys, const Packaging& packaging, Model& model);
 
 }  // namespace dspark::checkpoint

@@ -13,6 +13,8 @@ namespace dspark::checkpoint {
 namespace {
 
 constexpr std::size_t kDefaultWindow = 2048;
+/// An autoregressive drafter pays a step for each draft, and few after the third are accepted.
+constexpr std::size_t kDefaultSteps = 3;
 constexpr std::size_t kLongestWindow = 65535;
 constexpr std::size_t kBatchRows = 2048;
 
@@ -34,7 +36,9 @@ Spec spec_for(const Model& model, const PartialSpec& given) {
   geometry.taps = model.taps;
   geometry.vocab_size = static_cast<std::uint32_t>(model.vocab_size);
   geometry.noise_token = static_cast<std::uint32_t>(model.mask_token);
-  geometry.num_spec = given.num_spec.value_or(static_cast<std::uint32_t>(model.max_drafts()));
+  geometry.reads_tokens = model.is_autoregressive();
+  geometry.num_spec = given.num_spec.value_or(
+      static_cast<std::uint32_t>(model.is_autoregressive() ? kDefaultSteps : model.max_drafts()));
   if (geometry.num_spec > model.max_drafts()) {
     throw SettingError(
         {"num_spec"},
@@ -44,7 +48,14 @@ Spec spec_for(const Model& model, const PartialSpec& given) {
   // 0 unless every layer slides.
   const std::size_t sliding = std::ranges::min(model.layers, {}, &LayerMask::sliding_window).sliding_window;
   const std::size_t window = sliding > 0 ? std::min(sliding, kLongestWindow) : kDefaultWindow;
-  geometry.window = given.window.value_or(static_cast<std::uint32_t>(window));
+  const std::size_t dense = model.dense_positions - std::min<std::size_t>(geometry.num_spec, model.dense_positions - 1);
+  geometry.window = given.window.value_or(static_cast<std::uint32_t>(std::min(window, dense)));
+  if (geometry.window > dense) {
+    throw SettingError({"window"},
+                       fmt::format("window {} and the drafts are over index_topk ({}), beyond which this head "
+                                   "needs its sparse indexer; give at most {}",
+                                   geometry.window, model.dense_positions, dense));
+  }
   geometry.max_slots = given.max_slots.value_or(geometry.max_slots);
   geometry.max_rows = given.max_rows.value_or(default_max_rows(geometry, given));
   geometry.validate();

@@ -28,6 +28,9 @@ struct Needed {
 
 std::vector<Needed> needed_tensors(const Config& config);
 
+/// The name of another tensor of the same module as `weight`.
+std::string sibling(const std::string& weight, std::string_view ending);
+
 /// A stored tensor's name without the variations that mean nothing. Empty for a tensor that drafting does not use.
 std::string usual_name(std::string name);
 

@@ -183,7 +183,9 @@ std::unique_ptr<Drafter> make_native_drafter(const NativeOptions& options) {
   checkpoint::Checkpoint checkpoint(options.source);
   // Before the weights, which may have to be downloaded.
   checkpoint::spec_for(checkpoint.model(), options.given);
+  checkpoint.require_native();
   checkpoint.borrow();
+  checkpoint.require_native();
   return std::make_unique<native::NativeDrafter>(options, checkpoint);
 }
 

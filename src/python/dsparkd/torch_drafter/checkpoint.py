@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.floa
 class Checkpoint:
     """Opening one reads only its config. A hub repository's weights are fetched when they are first needed."""
 
-    def __init__(self, source: str, target: str | None = None) -> None:
-        self._reader = _core.Checkpoint(os.fspath(source), os.fspath(target or ""), _hub.download)
+    def __init__(self, source: str, target: str | None = None, taps: Sequence[int] | None = None) -> None:
+        self._reader = _core.Checkpoint(os.fspath(source), os.fspath(target or ""), _hub.download, taps)
 
     @property
     def config(self) -> Config:

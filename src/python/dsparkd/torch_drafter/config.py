@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from types import SimpleNamespace
 from typing import Any
 
 from dsparkd import _core
@@ -30,7 +31,7 @@ class Config:
             "confidence_head_with_markov": False,
         }
         self._keys = usual | keys
-        vars(self).update(json.loads(_core.parse_config(json.dumps(self._keys))))
+        vars(self).update(_fields(_core.parse_config(json.dumps(self._keys))))
 
     def __getattr__(self, name: str) -> Any:
         """Tells type checkers that the attributes come from the reader."""
@@ -39,10 +40,14 @@ class Config:
     @classmethod
     def from_reader(cls, model_json: str) -> Config:
         config = cls.__new__(cls)
-        vars(config).update(json.loads(model_json))
+        vars(config).update(_fields(model_json))
         return config
 
     def to_json(self) -> dict[str, Any]:
         if self._keys is None:
             raise ConfigError("a loaded model cannot be saved; load its state into one made from a Config")
         return self._keys
+
+
+def _fields(model_json: str) -> dict[str, Any]:
+    return vars(json.loads(model_json, object_hook=lambda fields: SimpleNamespace(**fields)))
