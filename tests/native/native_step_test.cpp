@@ -31,7 +31,7 @@ TensorTable read_all(const std::filesystem::path& path) {
 class Case {
  public:
   Case(const TensorTable& tensors, const std::string& key, const Geometry& geometry)
-      : rows_(1),
+      : format_(RowFormat::of(geometry)),
         ids_(std::size_t{2} * geometry.num_spec),
         confidences_(ids_.size()),
         margins_(ids_.size()),
@@ -39,8 +39,11 @@ class Case {
         q_(support_.size()) {
     // One byte in, since the worker promises no alignment.
     const Stored& rows = tensors.at(key + ".rows");
-    rows_.insert(rows_.end(), rows.bytes.begin(), rows.bytes.end());
     const auto count = static_cast<std::uint32_t>(rows.shape.front());
+    std::vector<std::int32_t> tokens(count);
+    if (format_.has_token) copy_bytes(tensors.at(key + ".token_ids").bytes, std::as_writable_bytes(std::span(tokens)));
+    rows_.resize(1 + count * format_.row_bytes());
+    format_.pack(rows.bytes, tokens, std::span(rows_).subspan(1));
     const std::int64_t first = load<std::int32_t>(tensors.at(key + ".first_position").bytes);
     entries_.fill({.range = {first, first + count},
                    .first_pos = first,
@@ -52,11 +55,12 @@ class Case {
     entries_[1].sample = 1;
   }
 
-  Batch batch(RowFormat format) {
-    return {1, true, entries_, Bytes(rows_).subspan(1), {ids_, confidences_, margins_, support_, q_, failed_}, format};
+  Batch batch() {
+    return {1, true, entries_, Bytes(rows_).subspan(1), {ids_, confidences_, margins_, support_, q_, failed_}, format_};
   }
 
  private:
+  RowFormat format_;
   std::array<Entry, 2> entries_;
   std::vector<std::byte> rows_;
   std::vector<std::int32_t> ids_;
@@ -71,7 +75,9 @@ class NativeStep : public testing::TestWithParam<const char*> {};
 
 TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
   NativeOptions options;
-  const std::filesystem::path folder = std::filesystem::path(DSPARK_CHECKPOINTS) / GetParam();
+  const std::filesystem::path data = DSPARK_TEST_DATA;
+  const std::filesystem::path folder =
+      data / (exists(data / "families" / GetParam()) ? "families" : "checkpoints") / GetParam();
   options.source = {folder, folder / "target", {}};
   options.given.window = 512;  // More than any case has rows.
   options.threads = 1;         // So that every task runs where allocations are counted.
@@ -89,7 +95,7 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
       const std::string key = name.substr(0, name.find('.'));
       SCOPED_TRACE(key + " on " + options.instruction_set);
       Case inputs(tensors, key, geometry);
-      const Batch batch = inputs.batch(RowFormat::of(geometry));
+      const Batch batch = inputs.batch();
       const std::uint64_t before_step = test::allocations_on_this_thread();
       drafter->step(batch);
       EXPECT_EQ(test::allocations_on_this_thread(), before_step);
@@ -107,7 +113,7 @@ TEST_P(NativeStep, DraftsFromUnalignedRowsAndAllocatesNothing) {
 INSTANTIATE_TEST_SUITE_P(Each, NativeStep,
                          testing::Values("vanilla", "gated", "rnn", "dflash", "bias_plainconf", "deepspec_gemma4",
                                          "lfm2_dspark", "specforge_yarn", "speculators_dspark", "zlab_sliding",
-                                         "zlab_dflash2_scaled"),
+                                         "zlab_dflash2_scaled", "speculators_eagle31", "qwen35_mtp"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

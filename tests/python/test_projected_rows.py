@@ -88,6 +88,33 @@ def test_the_fixtures_give_equal_ids(name, kind):
             client.release(0)
 
 
+@pytest.mark.parametrize(
+    ("name", "is_offered"),
+    [
+        ("specforge_eagle3", True),
+        ("speculators_eagle3_sliding", True),
+        ("specforge_eagle31", False),
+        ("qwen35_mtp", False),
+    ],
+)
+def test_the_native_drafter_offers_a_projection_where_it_gives_an_eagle_drafters_state(name, is_offered):
+    fixture = cases.Fixture(name)
+    with (
+        Worker(f"--drafter=dspark:{fixture.folder}", *fixture.flags(), "--window=40", geometry=None) as worker,
+        connected(worker.endpoint(), want_margins=True) as client,
+    ):
+        client.prefer_projected_rows(PATIENCE_S)
+        assert (client.projection() is not None) == is_offered
+        for case in fixture.cases_within(40):
+            rows = np.frombuffer(case.rows, np.int32).reshape(case.n_rows, -1)
+            client.admit(0)
+            client.append(0, case.first_pos, rows[:, :-1].copy().view(np.uint16), tokens=rows[:, -1])
+            (drafts,) = client.draft([dsparkd.Ask(0, case.anchor_token)])
+            assert tuple(drafts.ids) == case.ids, case.name
+            assert np.abs(drafts.margins - case.margins).max() < cases.BFLOAT16.margin, case.name
+            client.release(0)
+
+
 def test_a_child_gives_the_checkpoints_own_projection_on_the_wire():
     fixture = cases.Fixture("vanilla")
     with Worker(f"--drafter=torch:{fixture.folder}", geometry=fixture.geometry(40)) as worker:

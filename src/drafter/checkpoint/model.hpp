@@ -153,7 +153,7 @@ struct Model {
 
   [[nodiscard]] bool is_autoregressive() const { return family == Family::eagle3 || family == Family::mtp; }
   /// Whether `dspark:` serves it. `torch:` serves all.
-  [[nodiscard]] bool runs_natively() const { return family == Family::block; }
+  [[nodiscard]] bool runs_natively() const { return !is_quantised && experts.count == 0 && latent.query_rank == 0; }
   [[nodiscard]] std::size_t row_width() const { return taps.size() * hidden; }
   [[nodiscard]] std::size_t query_width() const { return query_heads * head_dim; }
   [[nodiscard]] std::size_t key_width() const { return key_heads * head_dim; }

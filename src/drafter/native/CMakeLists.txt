@@ -5,7 +5,9 @@ dspark_library(dspark_native INTERNAL
     # Arithmetic
     buffer.cpp kernels.cpp matrix.cpp packing.cpp tensor.cpp thread_pool.cpp
     # The model
-    backbone.cpp heads.cpp native_drafter.cpp rescorer.cpp selector.cpp weights.cpp
+    context.cpp heads.cpp layers.cpp projection.cpp rescorer.cpp selector.cpp weights.cpp
+    # Drafting with it
+    in_blocks.cpp native_drafter.cpp one_by_one.cpp
   LINKS dspark_base dspark_protocol dspark_checkpoint dspark_drafter hwy::hwy)
 # Highway includes this file again for each instruction set.
 set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR})

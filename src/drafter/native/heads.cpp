@@ -13,18 +13,31 @@ using checkpoint::MarkovKind;
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
+/// The softmax of one logit.
+float probability(std::span<const float> logits, std::int32_t index) {
+  // Most logits lie so far below it that they add nothing.
+  constexpr float kNegligible = -24;
+  const float own = logits[static_cast<std::size_t>(index)];
+  double sum = 0;
+  for (const float logit : logits) {
+    if (logit - own > kNegligible) sum += std::exp(logit - own);
+  }
+  return static_cast<float>(1 / sum);
+}
+
 }  // namespace
 
 Heads::Heads(const checkpoint::Model& model, const Geometry& geometry, const HeadWeights& weights, Machine& machine)
     : model_(model),
       num_spec_(geometry.num_spec),
+      drafts_per_pass_(std::min(num_spec_, model.block_size)),
       weights_(weights),
       machine_(machine),
       kernels_(machine.kernels),
       rescorer_(model, geometry.max_slots, weights, kernels_),
       selector_(model, geometry.max_slots, weights, kernels_),
-      hidden_(num_spec_ * geometry.max_slots, model.hidden),
-      logits_(num_spec_ * geometry.max_slots, model.draft_vocab_size),
+      hidden_(drafts_per_pass_ * geometry.max_slots, model.hidden),
+      logits_(drafts_per_pass_ * geometry.max_slots, model.draft_vocab_size),
       previous_tokens_(geometry.max_slots),
       previous_embedded_(geometry.max_slots, model.markov_rank),
       state_(geometry.max_slots, model.markov_rank),
@@ -37,7 +50,7 @@ void Heads::draft(const Batch& batch, const Blocks& blocks) {
   std::size_t positions = 0;
   for (std::size_t block = 0; block < count; ++block) {
     const Entry& entry = batch.entries[blocks.entries[block]];
-    positions = std::max<std::size_t>(positions, entry.wanted);
+    positions = std::clamp<std::size_t>(entry.wanted, positions, drafts_per_pass_);
     previous_tokens_[block] = entry.anchor_token;
     std::fill_n(state_[block], model_.markov_rank, 0.0F);
   }
@@ -50,19 +63,20 @@ void Heads::draft(const Batch& batch, const Blocks& blocks) {
     if (model_.selector_rank > 0) selector_.begin_position(hidden);
     machine_.pool.run(count, [&](std::size_t block, std::size_t /*thread*/) {
       const std::size_t entry = blocks.entries[block];
-      if (position >= batch.entries[entry].wanted || batch.results.failed[entry] != 0) return;
-      const std::size_t at = entry * num_spec_ + position;
+      const std::size_t draft = blocks.first_draft + position;
+      if (draft >= batch.entries[entry].wanted || batch.results.failed[entry] != 0) return;
+      const std::size_t at = entry * num_spec_ + draft;
       const std::span<float> scores(logits[block], model_.draft_vocab_size);
       rescorer_.rescore(block, hidden[block], markov_features()[block], scores);
       if (model_.selector_rank > 0) selector_.rescore(block, previous_tokens_[block], scores);
-      const std::optional<std::int32_t> token = pick(batch, entry, position, scores);
+      const std::optional<std::int32_t> picked = pick(batch, entry, draft, scores);
       const float rating = confidence(hidden[block], previous_embedded_[block]);
-      if (!token || std::isnan(rating)) {
+      if (!picked || std::isnan(rating)) {
         batch.results.failed[entry] = 1;
         return;
       }
-      batch.results.ids[at] = previous_tokens_[block] = *token;
-      batch.results.confidences[at] = rating;
+      batch.results.ids[at] = previous_tokens_[block] = token_of(*picked);
+      batch.results.confidences[at] = model_.is_autoregressive() ? probability(scores, *picked) : rating;
     });
   }
 }
@@ -133,20 +147,19 @@ std::optional<std::int32_t> Heads::pick(const Batch& batch, std::size_t entry_in
   const Entry& entry = batch.entries[entry_index];
   const Results& results = batch.results;
   const std::size_t at = entry_index * num_spec_ + position;
-  const auto token_of = [this](std::int32_t index) { return weights_.tokens[static_cast<std::size_t>(index)]; };
   if (entry.sample != 0) {
     const Draw draw = {entry.sampling_key, batch.step_id_of(entry_index),
                        entry.anchor_pos + static_cast<std::int64_t>(position)};
     const auto support = results.support.subspan(at * kSupportSize).first<kSupportSize>();
     const auto drawn = sample(logits, draw, support, results.q.subspan(at * kSupportSize).first<kSupportSize>());
     if (!drawn) return std::nullopt;
-    std::ranges::transform(support, support.begin(), token_of);
-    return token_of(*drawn);
+    for (std::int32_t& index : support) index = token_of(index);
+    return drawn;
   }
   const BestLogit best = kernels_.best_logit(logits);
   if (!std::isfinite(best.margin)) return std::nullopt;
   if (batch.want_margins) results.margins[at] = best.margin;
-  return token_of(best.id);
+  return best.id;
 }
 
 float Heads::confidence(const float* hidden, const float* previous_embedded) const {

@@ -5,13 +5,22 @@
 #include <span>
 #include <vector>
 
-#include "drafter/native/backbone.hpp"
 #include "drafter/native/rescorer.hpp"
 #include "drafter/native/selector.hpp"
 #include "drafter/native/weights.hpp"
 #include "dspark/drafter.hpp"
 
 namespace dspark::native {
+
+/// The blocks of one pass after the last layer.
+struct Blocks {
+  /// For each block, the index of its entry in the batch.
+  std::span<const std::size_t> entries;
+  /// `block_size` rows for each block, not yet normalised.
+  Rows hidden;
+  /// How many drafts each has from earlier passes.
+  std::size_t first_draft = 0;
+};
 
 /// Turns blocks into drafts. The base logits of all positions come from one product. The Markov bias depends on the
 /// token before, so it takes one product per position, which all requests share.
@@ -29,13 +38,17 @@ class Heads {
   [[nodiscard]] const RowBuffer& markov_features() const;
   void gate_features(Rows hidden);
   void recur_features(Rows hidden);
-  /// Also writes the token's margin or distribution. Gives nothing if the logits are not finite.
+  /// The index of a logit, or nothing if they are not finite. Also writes its margin or distribution.
   [[nodiscard]] std::optional<std::int32_t> pick(const Batch& batch, std::size_t entry_index, std::size_t position,
                                                  std::span<const float> logits) const;
+  [[nodiscard]] std::int32_t token_of(std::int32_t index) const {
+    return weights_.tokens[static_cast<std::size_t>(index)];
+  }
   [[nodiscard]] float confidence(const float* hidden, const float* previous_embedded) const;
 
   checkpoint::Model model_;
   std::size_t num_spec_;
+  std::size_t drafts_per_pass_;
   const HeadWeights& weights_;
   Machine& machine_;
   const Kernels& kernels_;

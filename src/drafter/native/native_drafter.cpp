@@ -12,8 +12,8 @@
 #include "base/memory.hpp"
 #include "base/setting_error.hpp"
 #include "drafter/checkpoint/spec.hpp"
-#include "drafter/native/backbone.hpp"
-#include "drafter/native/heads.hpp"
+#include "drafter/native/network.hpp"
+#include "drafter/native/projection.hpp"
 
 namespace dspark {
 namespace native {
@@ -44,9 +44,10 @@ KeyFormat key_format_for(WeightFormat weights) {
 
 RowBuffer rounding_scratch(const checkpoint::Model& model, const Geometry& geometry, WeightFormat format) {
   const std::size_t widest =
-      std::max({model.row_width(), model.query_width(), model.intermediate, 2 * model.markov_rank + model.hidden});
+      std::max({model.row_width(), model.query_width(), model.intermediate, 2 * model.markov_rank + model.hidden,
+                model.is_autoregressive() ? 2 * model.hidden : 0});
   const std::size_t head_inputs = format == WeightFormat::int4 ? std::max(model.hidden, model.markov_rank) : 0;
-  return {format == WeightFormat::bf16 ? 0 : max_step_rows(model, geometry),
+  return {format == WeightFormat::bf16 ? 0 : max_pass_rows(model, geometry),
           std::max(rounded_width(widest), rounded_width(head_inputs, kTableBandWidth))};
 }
 
@@ -54,14 +55,13 @@ class NativeDrafter final : public Drafter {
  public:
   NativeDrafter(const NativeOptions& options, const checkpoint::Checkpoint& checkpoint)
       : window_was_given_(options.given.window.has_value()),
-        norm_epsilon_(checkpoint.model().norm_epsilon),
         format_(options.weights),
         machine_{choose_kernels(options.instruction_set), ThreadPool(thread_count(options.threads)), {0, 0}},
         weights_(load_weights(checkpoint, machine_, format_)),
         position_bytes_(KeyCache::bytes_per_position(checkpoint.model(), key_format_for(format_))),
         spec_(checkpoint::spec_for(checkpoint.model(), options.given, {memory_room().bytes, position_bytes_})),
-        backbone_(checkpoint.model(), spec_.geometry, weights_.backbone, key_format_for(format_), machine_),
-        heads_(checkpoint.model(), spec_.geometry, weights_.heads, machine_),
+        projection_(checkpoint),
+        network_(checkpoint.model(), spec_.geometry, weights_, key_format_for(format_), machine_),
         max_model_len_(spec_.max_model_len) {
     machine_.rounded_input = rounding_scratch(checkpoint.model(), spec_.geometry, format_);
     if (!options.given.identity) spec_.identity = checkpoint.identity();
@@ -71,9 +71,7 @@ class NativeDrafter final : public Drafter {
   [[nodiscard]] bool accepts_smaller_window() const override { return !window_was_given_; }
   [[nodiscard]] bool reads_step_ids() const override { return true; }
 
-  [[nodiscard]] Projection row_projection() const override {
-    return {norm_epsilon_, weights_.backbone.context_norm, weights_.backbone.context_rows.values()};
-  }
+  [[nodiscard]] Projection row_projection() const override { return projection_.view(); }
 
   void prepare(const Arena& /*arena*/) override {
     const Geometry& geometry = spec_.geometry;
@@ -94,10 +92,11 @@ class NativeDrafter final : public Drafter {
 
   void begin_session(std::uint32_t max_model_len, Mode /*mode*/) override { max_model_len_ = max_model_len; }
 
-  void reset(std::uint32_t slot) override { backbone_.reset(slot); }
+  void reset(std::uint32_t slot) override { network_.cache.reset(slot); }
 
   void step(const Batch& batch) override {
-    heads_.draft(batch, backbone_.run(batch, max_model_len_ - 1));
+    network_.model.is_autoregressive() ? draft_one_by_one(network_, batch)
+                                       : draft_in_blocks(network_, batch, max_model_len_ - 1);
     const auto failed = batch.results.failed.first(batch.entries.size());
     non_finite_entries_ += static_cast<std::uint64_t>(std::count(failed.begin(), failed.end(), 1));
   }
@@ -145,7 +144,7 @@ class NativeDrafter final : public Drafter {
                          .row_count = new_rows,
                          .wanted = geometry.num_spec});
     }
-    const std::vector<std::byte> rows(new_rows * geometry.row_bytes());
+    const std::vector<std::byte> rows(new_rows * RowFormat::of(geometry).row_bytes());
     std::vector<std::int32_t> ids(std::size_t{requests} * geometry.num_spec);
     std::vector<float> confidences(ids.size());
     std::vector<std::uint8_t> failed(requests);
@@ -163,14 +162,13 @@ class NativeDrafter final : public Drafter {
   }
 
   bool window_was_given_;
-  float norm_epsilon_;
   WeightFormat format_;
   Machine machine_;
   Weights weights_;
   std::size_t position_bytes_;
   Spec spec_;
-  Backbone backbone_;
-  Heads heads_;
+  OfferedProjection projection_;
+  Network network_;
   std::int64_t max_model_len_;
   Duration warm_step_{};
   std::uint64_t non_finite_entries_ = 0;

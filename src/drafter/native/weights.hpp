@@ -19,6 +19,7 @@ struct BranchWeights {
 
 struct LayerWeights {
   BranchWeights attention;
+  /// The queries' rows, then those of any gates.
   Matrix query;
   /// The keys' rows, then the values'.
   Matrix key_value;
@@ -30,12 +31,17 @@ struct LayerWeights {
   float output_scale = 1;
 };
 
+/// The parts that the model leaves out are empty.
 struct BackboneWeights {
   Tensor embedding;
-  /// The same weights twice: as clients fetch them, and as they are multiplied.
-  Tensor context_rows;
+  /// Of the equal parts that a row is cut into before it is projected.
+  std::vector<std::vector<float>> row_norms;
   Matrix context;
   std::vector<float> context_norm;
+  /// An autoregressive drafter joins a token's embedding and a state. An MTP head then shrinks the two to one.
+  std::vector<float> embedding_norm;
+  std::vector<float> state_norm;
+  Matrix joiner;
   std::vector<LayerWeights> layers;
 };
 
