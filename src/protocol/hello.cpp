@@ -21,6 +21,14 @@ bool offers(const Spec& spec, Mode mode) {
   return (mode == Mode::greedy && spec.offers_greedy) || (mode == Mode::sampled && spec.offers_sampling);
 }
 
+/// PLI Labs' client names DeepSeek-V4.1-Flash's taps by the layers that they enter, so each is one above ours.
+bool counts_taps_as_inputs(const Hello& hello, const Geometry& served) {
+  const Geometry theirs;
+  return hello.extensions == 0 && served.hidden == theirs.hidden && served.noise_token == theirs.noise_token &&
+         std::ranges::equal(served.taps, theirs.taps, {}, [](std::int32_t tap) { return std::int64_t{tap} + 1; }) &&
+         hello.taps[0] == theirs.taps[0];
+}
+
 /// Calls `conflict(status, field, asked, offered)` for each check that the HELLO fails, in the protocol's order.
 template <typename Conflict>
 void find_conflicts(Bytes body, const Offer& offer, Conflict conflict) {
@@ -53,8 +61,9 @@ void find_conflicts(Bytes body, const Offer& offer, Conflict conflict) {
   require(offer.accepts_window(hello.window), "window", hello.window, geometry.window);
   equal("hidden", hello.hidden, geometry.hidden);
   equal("the number of taps", hello.tap_count, std::ssize(geometry.taps));
+  const std::int32_t shift = counts_taps_as_inputs(hello, geometry) ? 1 : 0;
   for (std::size_t i = 0; i < std::min<std::size_t>(hello.tap_count, geometry.taps.size()); ++i) {
-    equal("a layer in taps", load<std::int32_t>(body, tap_offset(i)), geometry.taps[i]);
+    equal("a layer in taps", load<std::int32_t>(body, tap_offset(i)), geometry.taps[i] + shift);
   }
   const RowFormat format = row_format_for(hello, geometry, offer.offers_projection);
   equal("the payload kind", hello.payload_kind, payload_kind_of(format));

@@ -44,7 +44,11 @@ def generate(target, drafter):
         return dsparkd.generate(target, PROMPT, client, max_new_tokens=NEW_TOKENS, drafts=4)
 
 
-@pytest.mark.parametrize("name", [name for name in model_cases.NAMES if model_cases.Fixture(name).target])
+@pytest.mark.parametrize(
+    "name",
+    [name for name in model_cases.NAMES if model_cases.Fixture(name).target]
+    + [name for name in model_cases.FAMILY_NAMES if "dspark" not in name],
+)
 def test_the_taps_on_a_fixtures_own_target_give_the_publishers_drafts(name):
     fixture = model_cases.Fixture(name)
     ((case, prompt),) = [
@@ -52,18 +56,18 @@ def test_the_taps_on_a_fixtures_own_target_give_the_publishers_drafts(name):
         for case, index in zip(fixture.cases, fixture.index["cases"], strict=True)
         if "prompt_ids" in index
     ]
-    (architecture,) = transformers.AutoConfig.from_pretrained(fixture.target).architectures
-    target = getattr(transformers, architecture).from_pretrained(fixture.target, dtype=torch.float32)
+    folder = fixture.target or fixture.folder
+    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    target = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
     text = [*prompt, case.anchor_token, *case.ids, 0]
 
     def follow_text(so_far, logits):
         return logits.index_fill(1, torch.tensor([text[so_far.shape[1]]]), torch.inf)
 
     options = {"max_new_tokens": len(text) - len(prompt), "logits_processor": follow_text, "eos_token_id": []}
-    with client_of(load(fixture.folder, target=fixture.target, window=40)) as client:
-        assert dsparkd.generate(target, prompt, client, drafts=len(case.ids), **options).rounds[0].accepted == len(
-            case.ids
-        )
+    with client_of(load(fixture.folder, target=fixture.target, window=40, num_spec=len(case.ids))) as client:
+        (first_round, *_) = dsparkd.generate(target, prompt, client, drafts=len(case.ids), **options).rounds
+    assert first_round.accepted == len(case.ids)
 
 
 @pytest.mark.parametrize("family", UNUSUAL)

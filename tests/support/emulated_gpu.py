@@ -71,22 +71,24 @@ class EmulatedGpu(Runner):
 def session_with(fixture, window, dtype=torch.float32, self_check=False):
     """The interpreter is slow, so this skips the timing at the start, and by default the self-check."""
     model = Checkpoint(str(fixture.folder), fixture.target).load(CPU, dtype)
-    spec = read_spec(str(fixture.folder), target=fixture.target, window=window)
+    shape = fixture.geometry(window)
+    given = {"window": window, "num_spec": shape.num_spec, "identity": bytes.fromhex(shape.identity)}
+    spec = read_spec(str(fixture.folder), target=fixture.target, **given)
     Rotation(model.config, torch.zeros(1))  # Uploads its frequencies, as the runs before a real capture do.
     with ExitStack() as stack:
         stack.enter_context(patch.object(drafter.TorchDrafter, "_rehearse_ms", return_value=0.0))
         if not self_check:
             stack.enter_context(patch.object(drafter.self_check, "check"))
         worker = stack.enter_context(dsparkd.Worker(drafter.TorchDrafter(model, spec, EmulatedGpu(CPU))))
-        session = stack.enter_context(wire.Session(wire.connect(worker.endpoint), fixture.geometry(window)))
+        session = stack.enter_context(wire.Session(wire.connect(worker.endpoint), shape))
         assert wire.frame_status(session.hello()) == wire.OK
         yield session
 
 
-def check_every_case(name, window, dtype=torch.float32, tolerance=model_cases.FLOAT32, self_check=False):
-    """In as few steps as there can be."""
+def check_every_case(name, window, dtype=torch.float32, tolerance=model_cases.FLOAT32, self_check=False, count=None):
+    """In as few steps as there can be. With `count`, only the first so many."""
     fixture = model_cases.Fixture(name)
-    cases = fixture.cases_within(window)
+    cases = fixture.cases_within(window)[:count]
     with session_with(fixture, window, dtype, self_check) as session:
         assert session.stats()["kernels"] == "triton"
         slots = session.geometry.max_slots

@@ -75,6 +75,17 @@ def test_a_sharded_drafter_and_its_named_target_load_and_then_load_offline(kind,
     assert len({path for path in hub.requests if path.startswith("/owner/target/") and "-of-" in path}) == 1
 
 
+def test_of_a_target_with_an_mtp_head_only_the_shards_of_the_head_and_the_tables_are_fetched(hub):
+    fixture = Fixture("deepseek_v3_mtp")
+    hub.repositories["drafter"] = fixture.folder
+    with serve("torch", hub.env, *fixture.flags()) as worker:
+        worker.geometry = fixture.geometry(40)
+        with worker.session() as session:
+            model_cases.check_alone(session, fixture)
+    shards = {file.name for file in fixture.folder.glob("model-*")} - set(fixture.index["unneeded_shards"])
+    assert {path.split("/")[-1] for path in hub.requests if "-of-" in path} == shards
+
+
 def test_a_download_shows_its_own_progress_and_is_off_the_load_clock(hub, tmp_path):
     paused = tmp_path / "cache/models--owner--drafter/blobs/another-programs.incomplete"
     paused.parent.mkdir(parents=True)

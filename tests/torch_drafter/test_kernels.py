@@ -20,6 +20,11 @@ def test_the_gpus_path_gives_the_reference_drafts(interpreted, name, window):
     interpreted("emulated_gpu.check_every_case", name, window)
 
 
+@pytest.mark.parametrize("name", ["speculators_eagle31", "qwen35_moe_mtp", "deepseek_v3_mtp", "deepseek_v41_dspark"])
+def test_the_gpus_path_serves_the_other_families_without_a_wait(interpreted, name):
+    interpreted("emulated_gpu.check_every_case", name, 40, count=2)
+
+
 def test_the_gpus_path_passes_its_self_check_and_a_fixture_in_bfloat16(interpreted):
     interpreted("emulated_gpu.check_every_case", "vanilla", 32, torch.bfloat16, model_cases.BFLOAT16, self_check=True)
 

@@ -27,7 +27,7 @@ struct Config {
   std::string target_output_name;
   /// If the drafter lies inside its target's checkpoint: what the usual names of its tensors begin with.
   std::string prefix;
-  /// That target's embedding is its output table too.
+  /// That target's embedding is its output table too, unless it has one.
   bool ties_tables = false;
 
   [[nodiscard]] bool is_built_in() const { return !prefix.empty(); }

@@ -67,7 +67,9 @@ Stored built_in_tensors(Folder& folder, const Config& config) {
     throw ConfigError(fmt::format("{}: missing tensor {}", folder.name(), *spellings.begin()));
   };
   stored[kEmbedding] = table({"model.embed_tokens.weight", "model.language_model.embed_tokens.weight", "embed.weight"});
-  stored[kOutputTable] = config.ties_tables ? stored[kEmbedding] : table({kOutputTable, "head.weight"});
+  // A config may say that they are tied in one place and not in another, so a table that is there counts.
+  const bool is_tied = config.ties_tables && std::ranges::count(names, kOutputTable) == 0;
+  stored[kOutputTable] = is_tied ? stored[kEmbedding] : table({kOutputTable, "head.weight"});
   return stored;
 }
 

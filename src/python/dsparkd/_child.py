@@ -112,7 +112,9 @@ def _load_torch(source: str, arguments: argparse.Namespace, spec: Spec, given: l
         torch.set_num_threads(arguments.threads)
     values = {**vars(spec.geometry), "identity": spec.identity}
     flags = {
-        name: values[name] for name in ("window", "num_spec", "max_slots", "max_rows", "identity") if name in given
+        name: values[name]
+        for name in ("taps", "window", "num_spec", "max_slots", "max_rows", "identity")
+        if name in given
     }
     return torch_drafter.load(source, target=arguments.target, device=arguments.device, dtype=arguments.dtype, **flags)
 

@@ -1,4 +1,4 @@
-"""DSpark and DFlash checkpoints as a drafter, in PyTorch. This is `--drafter torch:SOURCE`."""
+"""A checkpoint of any family as a drafter, in PyTorch. This is `--drafter torch:SOURCE`."""
 
 from dsparkd.torch_drafter.loading import load, read_spec
 

@@ -29,6 +29,10 @@ class KeysValues(NamedTuple):
     keys: Tensor
     values: Tensor
 
+    @classmethod
+    def shared(cls, keys: Tensor) -> KeysValues:
+        return cls(keys, keys)
+
 
 class AttentionRule(NamedTuple):
     """How a layer scores keys, and which of them a query sees."""
@@ -40,6 +44,8 @@ class AttentionRule(NamedTuple):
     window_moves: bool = True
     # Whether the own rows after a query's are hidden from it.
     causal: bool = False
+    # For each head, one more score in the softmax, with no value.
+    sinks: Tensor | None = None
 
 
 class Group(NamedTuple):
@@ -85,15 +91,20 @@ class Contexts:
         return Group(requests, self.page_table[requests[:, None], columns], ages)
 
 
-def attend(queries: Tensor, context: KeysValues, visible: Tensor, scale: float) -> Tensor:
+def attend(queries: Tensor, context: KeysValues, visible: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
     """`queries` is [batch, rows, heads, head_dim], like the result, and `visible` [batch, rows or 1, positions]."""
     rows, key_heads = queries.shape[1], context.keys.shape[2]
     # The query heads that share a key head become more rows. With `enable_gqa` and a mask, PyTorch would fall back on
     # a kernel that repeats the keys and stores every score.
     folded = torch.unflatten(queries, 2, (key_heads, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3)
-    mask = visible[:, None].expand(-1, queries.shape[2] // key_heads, rows, -1).flatten(1, 2)
+    mask = visible[:, None].expand(-1, queries.shape[2] // key_heads, rows, -1).flatten(1, 2)[:, None]
     keys, values = (part.transpose(1, 2) for part in context)
-    mixed = scaled_dot_product_attention(folded, keys, values, attn_mask=mask[:, None], scale=scale)
+    if sinks is not None:
+        # A key of zeros scores whatever the mask adds.
+        keys, values = (pad(part, (0, 0, 0, 1)) for part in (keys, values))
+        mask = pad(mask.to(queries.dtype).log(), (0, 1)).repeat(1, key_heads, 1, 1)
+        mask[..., -1] = sinks.view(key_heads, -1).repeat_interleave(rows, dim=1)
+    mixed = scaled_dot_product_attention(folded, keys, values, attn_mask=mask, scale=scale)
     return torch.unflatten(mixed, 2, (-1, rows)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
@@ -112,7 +123,7 @@ def attend_paged(
             sees_cached = sees_cached & (ages[:, None] <= rule.sliding_window - query_rows * int(rule.window_moves))
         visible = torch.cat([sees_cached, sees_own.expand(len(requests), -1, -1)], dim=2)
         joined = (_gather(pool, pages, fresh[requests]) for pool, fresh in zip(cached, own, strict=True))
-        mixed[requests] = attend(queries[requests], KeysValues(*joined), visible, rule.scale)
+        mixed[requests] = attend(queries[requests], KeysValues(*joined), visible, rule.scale, rule.sinks)
     return mixed
 
 

@@ -14,7 +14,7 @@ from dsparkd import Batch, ConfigError, Drafter, Entry, Geometry, Projection, Sp
 from dsparkd.torch_drafter import self_check
 from dsparkd.torch_drafter.attention import PAGE_POSITIONS
 from dsparkd.torch_drafter.kernels import PLAIN
-from dsparkd.torch_drafter.model import Model
+from dsparkd.torch_drafter.network import Network
 from dsparkd.torch_drafter.picking import TOTAL_COUNT
 from dsparkd.torch_drafter.pipeline import Pipeline
 from dsparkd.torch_drafter.plan import Request
@@ -38,7 +38,7 @@ class TorchDrafter(Drafter):
     reads_step_ids = True
     _pipeline: Pipeline
 
-    def __init__(self, model: Model, spec: Spec, runner: Runner) -> None:
+    def __init__(self, model: Network, spec: Spec, runner: Runner) -> None:
         self.spec = spec
         self._model = model
         model.join_projections()
@@ -49,10 +49,8 @@ class TorchDrafter(Drafter):
         self._warm_step_ms = 0.0
         self._non_finite_entries = 0
 
-    def row_projection(self) -> Projection:
-        matrix = self._model.fc.weight.detach().to("cpu", torch.bfloat16).view(torch.int16).numpy().view(np.uint16)
-        norm = self._model.hidden_norm.weight.detach().to("cpu", torch.float32).numpy()
-        return Projection(matrix, norm, self._model.config.rms_norm_eps)
+    def row_projection(self) -> Projection | None:
+        return self._model.row_projection()
 
     def prepare(self, arena: NDArray[np.uint8]) -> None:
         self._runner.register(arena)
@@ -90,7 +88,7 @@ class TorchDrafter(Drafter):
             (drafting if entry.wanted else storing).append(index)
         if indices := drafting + storing:
             requests = [_request(batch.entries[index]) for index in indices]
-            results = self._pipeline.step(batch.rows, requests, self._max_model_len)
+            results = self._pipeline.step(batch.rows, requests, self._max_model_len, batch.tokens)
             self._deliver(batch, np.array(indices), requests, results)
 
     def healthy(self) -> bool:
@@ -104,7 +102,7 @@ class TorchDrafter(Drafter):
     def stats(self) -> dict[str, Any]:
         return {
             "device": str(self._runner.device),
-            "dtype": str(self._model.fc.weight.dtype).removeprefix("torch."),
+            "dtype": str(self._model.dtype).removeprefix("torch."),
             "kernels": self._pipeline.kernels.name,
             "warm_step_ms": round(self._warm_step_ms, 3),
             "non_finite_entries": self._non_finite_entries,
@@ -157,7 +155,7 @@ class TorchDrafter(Drafter):
         return taken_ms
 
 
-def checked_path(model: Model, geometry: Geometry, runner: Runner) -> FastPath:
+def checked_path(model: Network, geometry: Geometry, runner: Runner) -> FastPath:
     """The device's fast path if it has one that passes the self-check, and else plain PyTorch."""
     try:
         fast = runner.fast_path()

@@ -42,7 +42,7 @@ class ConfidenceHead(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         markov_width = config.markov_rank if config.confidence_head_with_markov else 0
-        self.proj = nn.Linear(config.hidden_size + markov_width, 1)
+        self.proj = nn.Linear(config.hidden_size + markov_width, 1, bias=config.family == "block")
 
 
 class Selector(nn.Module):

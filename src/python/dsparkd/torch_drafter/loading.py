@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -19,6 +20,7 @@ def read_spec(
     source: str,
     *,
     target: str | None = None,
+    taps: Sequence[int] | None = None,
     window: int | None = None,
     num_spec: int | None = None,
     max_slots: int | None = None,
@@ -29,8 +31,8 @@ def read_spec(
 
     With `identity`, only the config is read.
     """
-    checkpoint = Checkpoint(source, target)
-    spec = checkpoint.spec(_given(window=window, num_spec=num_spec, max_slots=max_slots, max_rows=max_rows))
+    checkpoint = Checkpoint(source, target, taps)
+    spec = checkpoint.spec(_given(taps=taps, window=window, num_spec=num_spec, max_slots=max_slots, max_rows=max_rows))
     return replace(spec, identity=checkpoint.identity() if identity is None else identity)
 
 
@@ -38,6 +40,7 @@ def load(
     source: str,
     *,
     target: str | None = None,
+    taps: Sequence[int] | None = None,
     device: str = "cpu",
     dtype: str | None = None,
     window: int | None = None,
@@ -48,14 +51,15 @@ def load(
 ) -> Drafter:
     """The drafter in a folder or a Hugging Face repository. Raises `ConfigError` rather than load one wrongly.
 
-    `target` is the same for the model whose embedding and output tables the drafter borrows, if it does.
+    `target` is the same for the model whose embedding and output tables the drafter borrows, if it does. `taps`
+    take the place of those in the config of EAGLE-3 or DeepSeek-V4.
     """
     runner = runner_for(device)
     dtype = dtype or ("bfloat16" if isinstance(runner, CudaRunner) else "float32")
     if dtype not in DTYPES:
         raise ConfigError(f"dtype {dtype} is not supported; use {' or '.join(DTYPES)}")
-    checkpoint = Checkpoint(source, target)
-    given = _given(window=window, num_spec=num_spec, max_slots=max_slots, max_rows=max_rows)
+    checkpoint = Checkpoint(source, target, taps)
+    given = _given(taps=taps, window=window, num_spec=num_spec, max_slots=max_slots, max_rows=max_rows)
     checkpoint.spec(given)  # Refuses wrong sizes before the weights, which may have to be downloaded.
     identity = checkpoint.identity() if identity is None else identity
     model = checkpoint.load(runner.device, DTYPES[dtype])
@@ -75,5 +79,5 @@ def runner_for(name: str) -> Runner:
     return CudaRunner(torch.device(gpu))
 
 
-def _given(**sizes: int | None) -> dict[str, int]:
-    return {name: value for name, value in sizes.items() if value is not None}
+def _given(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}

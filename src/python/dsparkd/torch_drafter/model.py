@@ -1,6 +1,6 @@
 """DeepSeek's DSpark network (arXiv 2607.05147) and its relatives, with no state: serving and training share it.
 
-Attributes carry the names that the reader gives the tensors. For DeepSeek's own, `state_dict()` is the file format.
+For DeepSeek's own, `state_dict()` is the file format.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm
 
+from dsparkd.projection import Projection
 from dsparkd.torch_drafter.attention import AttentionRule, KeysValues, attend
 from dsparkd.torch_drafter.cache import CacheShape
 from dsparkd.torch_drafter.config import Config
 from dsparkd.torch_drafter.heads import ConfidenceHead, MarkovHead, Selector
 from dsparkd.torch_drafter.kernels import PLAIN, Angles, Kernels
+from dsparkd.torch_drafter.network import Network, projection_of
 from dsparkd.torch_drafter.stack import Stack
 
 # One layer's attention over its context: from the block's queries, keys and values to the mixed values.
@@ -26,8 +28,8 @@ Attend = Callable[[Tensor, KeysValues], Tensor]
 @cache
 def _frequencies(config: Config, device: torch.device) -> Tensor:
     """Made once, since a CUDA graph cannot hold an upload."""
-    steps = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu")
-    plain: Tensor = 1.0 / config.rope_theta ** (steps / config.head_dim)
+    steps = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32, device="cpu")
+    plain: Tensor = 1.0 / config.rope_theta ** (steps / config.rotary_dim)
     return (plain * plain.new_tensor(config.rope_scales or 1)).to(device)
 
 
@@ -44,18 +46,19 @@ class Rotation:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, input_width: int) -> None:
         super().__init__()
         query_width = config.num_attention_heads * config.head_dim
         key_width = config.num_key_value_heads * config.head_dim
         self.config = config
         self.head_shape = (-1, config.head_dim)
-        self.q_proj = nn.Linear(config.hidden_size, query_width, config.attention_bias)
-        self.k_proj = nn.Linear(config.hidden_size, key_width, config.attention_bias)
-        self.v_proj = nn.Linear(config.hidden_size, key_width, config.attention_bias)
-        self.o_proj = nn.Linear(query_width, config.hidden_size, config.attention_bias)
-        self.q_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
-        self.k_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
+        self.q_proj = nn.Linear(input_width, (1 + config.gates_attention) * query_width, config.attention_bias)
+        self.k_proj = nn.Linear(input_width, key_width, config.attention_bias)
+        self.v_proj = nn.Linear(input_width, key_width, config.attention_bias)
+        self.o_proj = nn.Linear(query_width, config.hidden_size, config.output_bias)
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(config.head_dim, config.rms_norm_eps) if config.head_norms else nn.Identity() for _ in range(2)
+        )
         self.stack = Stack(self.q_proj, self.k_proj, self.v_proj)
 
     def keys_values(self, hidden: Tensor, angles: Angles, kernels: Kernels) -> KeysValues:
@@ -64,29 +67,46 @@ class Attention(nn.Module):
     def forward(self, hidden: Tensor, angles: Angles, attend: Attend, kernels: Kernels) -> Tensor:
         """Gives what `o_proj` takes."""
         queries, *keys_values = self.stack(hidden)
-        queries = kernels.norm_and_rotate(torch.unflatten(queries, -1, self.head_shape), self.q_norm, angles)
-        return attend(queries, self._finish(keys_values, angles, kernels)).flatten(2)
+        queries, gates = torch.unflatten(queries, -1, self.head_shape), None
+        if self.config.gates_attention:
+            queries, gates = queries[:, :, 0::2], queries[:, :, 1::2]
+        mixed = attend(self._turn(queries, self.q_norm, angles, kernels), self._finish(keys_values, angles, kernels))
+        return (mixed if gates is None else mixed * gates.sigmoid()).flatten(2)
 
     def _finish(self, projected: Iterable[Tensor], angles: Angles, kernels: Kernels) -> KeysValues:
         keys, values = (torch.unflatten(part, -1, self.head_shape) for part in projected)
         if self.config.value_norm:
-            values = rms_norm(values, values.shape[-1:], eps=self.k_norm.eps)
-        return KeysValues(kernels.norm_and_rotate(keys, self.k_norm, angles), values)
+            values = rms_norm(values, values.shape[-1:], eps=self.config.rms_norm_eps)
+        return KeysValues(self._turn(keys, self.k_norm, angles, kernels), values)
+
+    def _turn(self, heads: Tensor, norm: nn.Module, angles: Angles, kernels: Kernels) -> Tensor:
+        if isinstance(norm, nn.RMSNorm) and self.config.rotary_dim == self.config.head_dim:
+            return kernels.norm_and_rotate(heads, norm, angles)
+        return angles.rotate(norm(heads))
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, width: int) -> None:
         super().__init__()
-        self.gelu = config.gelu
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.gelu, self.limit = config.gelu, config.experts.limit
+        self.gate_proj = nn.Linear(config.hidden_size, width, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, width, bias=False)
+        self.down_proj = nn.Linear(width, config.hidden_size, bias=False)
         self.stack = Stack(self.gate_proj, self.up_proj)
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
         """Gives what `down_proj` takes."""
         gate, up = self.stack(hidden)
+        return self.activate(gate, up, kernels)
+
+    def activate(self, gate: Tensor, up: Tensor, kernels: Kernels) -> Tensor:
+        if self.limit:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return kernels.activate(gate, up, self.gelu)
+
+    def output(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        output: Tensor = self.down_proj(self(hidden, kernels))
+        return output
 
 
 class Convolutions(nn.Module):
@@ -114,9 +134,9 @@ class Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config)
+        self.self_attn = Attention(config, config.hidden_size)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = Mlp(config)
+        self.mlp = Mlp(config, config.intermediate_size)
         convolves, norms = config.conv_length > 0, config.output_norms
         self.attention_conv, self.mlp_conv = (Convolutions(config) if convolves else None for _ in range(2))
         self.attention_output_norm, self.mlp_output_norm = (
@@ -153,45 +173,35 @@ class Layer(nn.Module):
         return output
 
 
-class Model(nn.Module):
-    # The token that each logit stands for, in ascending order. None if that is its index.
-    draft_tokens: Tensor | None
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = config
+class Model(Network):
+    def __init__(self, config: Config, layers: Iterable[nn.Module] | None = None) -> None:
+        super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(layers or (Layer(config) for _ in range(config.num_hidden_layers)))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
-        reduced = config.draft_vocab_size < config.vocab_size
-        self.register_buffer("draft_tokens", torch.arange(config.draft_vocab_size) if reduced else None)
         self.candidate_selector = Selector(config) if config.selector_rank else None
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
 
-    def join_projections(self) -> None:
-        """For serving, once the weights are on their device: fewer and larger matrix products."""
-        for module in self.modules():
-            if isinstance(module, Attention | Mlp):
-                module.stack.join()
-
     @property
     def cache_shape(self) -> CacheShape:
         config = self.config
-        return CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim, self.fc.weight.dtype)
+        return CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim, self.dtype)
 
     @property
     def attention_rules(self) -> list[AttentionRule]:
-        """One for each layer."""
         scale, moves = self.config.score_scale, self.config.window_moves
         # A window that moves counts the query's own position too.
         return [
             AttentionRule(scale, window - int(moves) if window else None, moves, causal)
             for window, causal in self.config.layers
         ]
+
+    def row_projection(self) -> Projection:
+        return projection_of(self.fc.weight, self.hidden_norm.weight, self.config.rms_norm_eps)
 
     def context(self, rows: Tensor, positions: Tensor, kernels: Kernels = PLAIN) -> list[KeysValues]:
         """Each layer's keys and values for the target's rows. No row looks at another, so requests can be mixed."""
@@ -216,10 +226,17 @@ class Model(nn.Module):
         if self.config.embedding_scale != 1:
             hidden = hidden * self.config.embedding_scale
         angles = Rotation(self.config, positions.flatten(1)).angles
+        return torch.unflatten(self.run_layers(hidden, angles, attends, kernels), 1, positions.shape[1:])
+
+    def run_layers(self, hidden: Tensor, angles: Angles, attends: Iterable[Attend], kernels: Kernels) -> Tensor:
         for layer, layer_attend in zip(self.layers, attends, strict=True):
             hidden = layer(hidden, angles, layer_attend, kernels)
-        output: Tensor = self.norm(hidden).unflatten(1, positions.shape[1:])
+        output: Tensor = self.norm(hidden)
         return output
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """From the final hidden states to what `lm_head` reads."""
+        return hidden
 
     def block(self, anchor_tokens: Tensor, positions: Tensor, context: Iterable[KeysValues], visible: Tensor) -> Tensor:
         """`run_blocks` for training, on a context that lies in no cache.

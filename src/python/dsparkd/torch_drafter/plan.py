@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsparkd import _core
 from dsparkd.spec import SUPPORT_SIZE, Geometry
@@ -35,7 +36,11 @@ class Plan:
 
     def __init__(self, geometry: Geometry, cache: PagedCache, runner: Runner) -> None:
         self._cache = cache
+        self._geometry = geometry
         row = [(name, np.int64) for name in ("page", "position", "request")]
+        if geometry.reads_tokens:
+            # With the begin of its request's range, and the page of the position before it.
+            row += [(name, np.int64) for name in ("token", "begin", "previous_page")]
         request = [
             *((name, np.int64) for name in ("begin", "end", "anchor_token", "last_position")),
             ("tickets", np.int64, (geometry.num_spec,)),
@@ -44,30 +49,43 @@ class Plan:
         self._tables = Tables(runner, (geometry.max_rows, row), (geometry.max_slots, request))
         self.rows, self.requests = self._tables.tables
 
-    def send(self, requests: Sequence[Request], row_count: int, drafting_count: int, last_position: int) -> None:
+    def send(
+        self,
+        requests: Sequence[Request],
+        tokens: NDArray[np.int32] | None,
+        row_count: int,
+        drafting_count: int,
+        last_position: int,
+    ) -> None:
         """The counts include the padding. The requests that want drafts come first, and the cache holds all ranges."""
         numbers = np.array([request[:-1] for request in requests], np.int64)
         slots, begins, ends, first_rows, row_counts, anchor_tokens, wanted = numbers.T
 
         rows = self.rows.host[:row_count]
-        rows[:] = (TRASH_PAGE, 0, len(self.requests.host))
+        rows[:] = (TRASH_PAGE, 0, len(self.requests.host), 0, 0, TRASH_PAGE)[: len(self.rows.device)]
         owners = np.repeat(np.arange(len(requests)), row_counts)
         offsets = np.arange(len(owners)) - (row_counts.cumsum() - row_counts)[owners]
         claimed, positions = first_rows[owners] + offsets, (ends - row_counts)[owners] + offsets
         rows["page"][claimed] = self._cache.pages_of(slots[owners], positions)
         rows["position"][claimed] = positions
         rows["request"][claimed] = owners
+        if self._geometry.reads_tokens:
+            # An image's placeholder may lie outside the vocabulary.
+            rows["token"][claimed] = 0 if tokens is None else tokens[claimed].clip(0, self._geometry.vocab_size - 1)
+            rows["begin"][claimed] = begins[owners]
+            previous_pages = self._cache.pages_of(slots[owners], positions - 1)
+            rows["previous_page"][claimed] = np.where(positions > begins[owners], previous_pages, TRASH_PAGE)
 
         # Padding has an empty context, so it reads no page.
         self.requests.host[:drafting_count] = (0, 0, 0, last_position, NO_TICKET, 0)
         count = np.count_nonzero(wanted)
         records = self.requests.host[:count]
         records["begin"], records["end"], records["anchor_token"] = begins[:count], ends[:count], anchor_tokens[:count]
-        records["page_table"] = self._cache.page_table[slots[:count]]
+        self.requests.host["page_table"][: len(requests)] = self._cache.page_table[slots]
         for request, tickets in zip(requests, records["tickets"], strict=False):
             if request.seed is not None:
                 _core.draw_tickets(*request.seed, request.end, tickets)
-        self._tables.upload(drafting_count)
+        self._tables.upload(max(drafting_count, len(requests)))
 
 
 def make_results(geometry: Geometry, runner: Runner) -> Tables:

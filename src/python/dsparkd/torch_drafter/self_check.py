@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from dsparkd.spec import DEFAULT_MAX_MODEL_LEN, Geometry
 from dsparkd.torch_drafter.attention import AttentionRule, Contexts, KeysValues
 from dsparkd.torch_drafter.kernels import PLAIN, Angles, Kernels
-from dsparkd.torch_drafter.model import Model
+from dsparkd.torch_drafter.matrices import Matrices
+from dsparkd.torch_drafter.network import Network
 from dsparkd.torch_drafter.picking import LowRankBias, Scores
 from dsparkd.torch_drafter.pipeline import Pipeline
 from dsparkd.torch_drafter.plan import Request
@@ -34,7 +35,7 @@ class MismatchError(Exception):
     pass
 
 
-def check(model: Model, geometry: Geometry, runner: Runner, fast: FastPath) -> None:
+def check(model: Network, geometry: Geometry, runner: Runner, fast: FastPath) -> None:
     """Raises MismatchError, or whatever keeps the kernels from compiling or the graphs from being captured."""
     row_count = sum(request.row_count for request in REQUESTS)
     small = replace(geometry, window=WINDOW, max_slots=len(REQUESTS), max_rows=row_count, num_spec=1)
@@ -51,7 +52,7 @@ def check(model: Model, geometry: Geometry, runner: Runner, fast: FastPath) -> N
             np.array([pipeline.step(rows, step, DEFAULT_MAX_MODEL_LEN)["margins"].copy() for step in steps])
         )
 
-    tolerance = TOLERANCES[model.fc.weight.dtype]
+    tolerance = TOLERANCES[model.dtype]
     called = margins_with(Compared(fast.kernels, tolerance), Compiler())
     replayed = margins_with(fast.kernels, fast.make_compiler())
     _require("a replayed step", torch.isclose(replayed, called, rtol=tolerance, atol=tolerance))
@@ -73,6 +74,10 @@ class Compared(Kernels):
     def add_projection(self, residual: Tensor, projection: nn.Linear, inputs: Tensor) -> Tensor:
         results = (way.add_projection(residual.clone(), projection, inputs) for way in (self._fast, PLAIN))
         return self._agreed("the residual", *results)
+
+    def project_by_choice(self, matrices: Matrices, inputs: Tensor, choices: Tensor) -> Tensor:
+        results = (way.project_by_choice(matrices, inputs, choices) for way in (self._fast, PLAIN))
+        return self._agreed("an expert's product", *results)
 
     def attend(
         self, queries: Tensor, own: KeysValues, cached: KeysValues, contexts: Contexts, rule: AttentionRule

@@ -17,6 +17,9 @@ class Table(NamedTuple):
     # The same fields, by name.
     device: dict[str, Tensor]
 
+    def first(self, count: int) -> dict[str, Tensor]:
+        return {name: field[:count] for name, field in self.device.items()}
+
 
 class Tables:
     """Each table is given as its number of records and their fields. A transfer does not wait for the device."""

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from dsparkd.torch_drafter.gpu.attention import attend
+from dsparkd.torch_drafter.gpu.experts import project_by_choice
 from dsparkd.torch_drafter.gpu.pointwise import activate, norm_and_rotate
 from dsparkd.torch_drafter.gpu.scoring import score
 from dsparkd.torch_drafter.kernels import Kernels
@@ -15,6 +16,7 @@ class TritonKernels(Kernels):
     norm_and_rotate = staticmethod(norm_and_rotate)
     activate = staticmethod(activate)
     attend = staticmethod(attend)
+    project_by_choice = staticmethod(project_by_choice)
     score = staticmethod(score)
 
     def add_projection(self, residual: Tensor, projection: nn.Linear, inputs: Tensor) -> Tensor:

@@ -69,8 +69,14 @@ def attend(queries: Tensor, own: KeysValues, cached: KeysValues, contexts: Conte
         TILE=tile_rows,
         OWN_TILE=MIN_DOT_SIDE,
         PAGE=PAGE_POSITIONS,
+        # Even the smallest tile of MLA's keys is so large that there is no room to fetch ahead.
+        num_stages=1 if tile_rows * dim_lanes * queries.itemsize > MAX_TILE_BYTES else 3,
     )
-    return mixed[0] if splits == 1 else (mixed * log_totals.softmax(dim=0)).sum(dim=0).to(queries.dtype)
+    if rule.sinks is not None:
+        log_totals = torch.cat([log_totals, rule.sinks[:, None].expand(1, requests, rows, -1, -1)])
+    elif splits == 1:
+        return mixed[0]
+    return (mixed * log_totals.softmax(dim=0)[:splits]).sum(dim=0).to(queries.dtype)
 
 
 @triton.jit(do_not_specialize=["begins_stride", "ends_stride", "table_stride", "columns", "own_rows", "sliding_window"])
