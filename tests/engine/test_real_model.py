@@ -67,6 +67,17 @@ def test_greedy_text_equals_plain_generate(target, text):
     assert result.accepted_length == (NEW_TOKENS - 1) / len(result.rounds)
 
 
+def test_lookup_needs_no_flags_and_speeds_up_a_quote(target):
+    sentence = "The quick brown fox jumps over the lazy dog near the river bank."
+    chat = [{"role": "user", "content": f"Repeat this text word for word: {sentence}"}]
+    prompt = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    with Worker("--drafter=lookup", geometry=None) as worker, dsparkd.Client(worker.endpoint()) as client:
+        client.wait_ready(PATIENCE_S)
+        result = dsparkd.generate(target, prompt, client, max_new_tokens=14)
+    assert result.sequences.tolist() == [plain_text(target, prompt, 14)]
+    assert result.accepted_length > 1.5 and {each.drafted for each in result.rounds} >= {0, 1, 7}
+
+
 def test_the_text_is_the_same_if_the_worker_is_killed_and_restarted(target, text):
     rounds = []
     with ExitStack() as stack:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.scripted_drafter import replaying
 from support.toy_targets import VOCABULARY, toy_geometry, toy_target
-from support.worker import PATIENCE_S
+from support.worker import PATIENCE_S, Worker
 
 import dsparkd
 from dsparkd.engine import policy
@@ -95,6 +95,15 @@ def test_a_seed_gives_one_text_with_or_without_greedy_drafts(target):
     with dsparkd.Worker(drafter) as worker, dsparkd.Client(worker.endpoint, drafter.spec) as client:
         client.wait_ready(PATIENCE_S)
         assert sampled_text(target, client, seed=-1) == text != sampled_text(target, client, seed=2)
+
+
+def test_lookups_sampled_drafts_leave_the_seeds_text_as_it_is():
+    target, options = toy_target(), {"max_new_tokens": 100, "temperature": 0.5, "seed": 1}
+    with Worker("--drafter=lookup", geometry=None) as worker, dsparkd.Client(worker.endpoint(), sampled=True) as client:
+        client.wait_ready(PATIENCE_S)
+        drafted, alone = (dsparkd.generate(target, PROMPT, each, **options) for each in (client, None))
+    assert drafted.sequences.tolist() == alone.sequences.tolist()
+    assert 0 < sum(each.accepted for each in drafted.rounds) < sum(each.drafted for each in drafted.rounds)
 
 
 def test_a_tokens_draw_does_not_depend_on_the_draws_before_it(target):

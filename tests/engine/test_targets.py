@@ -1,12 +1,14 @@
 """`generate` takes the targets that published drafters are made for, however they are wrapped or configured."""
 
+import json
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from support import model_cases
+from safetensors.torch import load_file, save_file
+from support import checkpoint_edits, model_cases
 from support.scripted_drafter import replaying
 from support.toy_targets import GROUPED, SHAPE, VOCABULARY, plain_text, toy_geometry, toy_target
 from support.worker import PATIENCE_S
@@ -44,19 +46,34 @@ def generate(target, drafter):
         return dsparkd.generate(target, PROMPT, client, max_new_tokens=NEW_TOKENS, drafts=4)
 
 
+def unpacked(fixture, folder):
+    """An FP8 target in float32, since transformers mishandles blocks that are short."""
+    tensors = {name: each for file in fixture.folder.glob("model-*") for name, each in load_file(file).items()}
+    block = torch.ones(fixture.config["quantization_config"]["weight_block_size"])
+    for name in [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]:
+        rows, columns = tensors[name].shape
+        tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale_inv").kron(block)[:rows, :columns]
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(fixture.config))
+    checkpoint_edits.configure("quantization_config")(folder)
+    return folder
+
+
 @pytest.mark.parametrize(
     "name",
     [name for name in model_cases.NAMES if model_cases.Fixture(name).target]
     + [name for name in model_cases.FAMILY_NAMES if "dspark" not in name],
 )
-def test_the_taps_on_a_fixtures_own_target_give_the_publishers_drafts(name):
+def test_the_taps_on_a_fixtures_own_target_give_the_publishers_drafts(name, tmp_path):
     fixture = model_cases.Fixture(name)
     ((case, prompt),) = [
         (case, index["prompt_ids"])
         for case, index in zip(fixture.cases, fixture.index["cases"], strict=True)
         if "prompt_ids" in index
     ]
-    folder = fixture.target or fixture.folder
+    folder = (
+        unpacked(fixture, tmp_path) if "quantization_config" in fixture.config else fixture.target or fixture.folder
+    )
     (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
     target = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
     text = [*prompt, case.anchor_token, *case.ids, 0]

@@ -16,11 +16,12 @@ class TargetShape(NamedTuple):
     vocab_size: int
 
     def check(self, geometry: Geometry) -> None:
-        """Raises `ValueError`. A drafter without taps reads no hidden states, so their size does not matter."""
+        """Raises `ValueError`. A drafter without taps may serve many targets, and needs only this one's tokens."""
         differences = []
         if geometry.taps and geometry.hidden != self.hidden:
             differences.append(f"its hidden size is {geometry.hidden} and the target's is {self.hidden}")
-        if abs(geometry.vocab_size - self.vocab_size) > MAX_VOCABULARY_PADDING:
+        spare_tokens = geometry.vocab_size - self.vocab_size
+        if spare_tokens < -MAX_VOCABULARY_PADDING or (geometry.taps and spare_tokens > MAX_VOCABULARY_PADDING):
             differences.append(
                 f"its vocabulary has {geometry.vocab_size} tokens and the target's has {self.vocab_size}"
             )
