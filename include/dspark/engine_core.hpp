@@ -147,6 +147,9 @@ class DSPARK_EXPORT EngineCore {
   /// For a new request, or one that comes back after preemption. It replaces whichever had that number.
   void add_request(std::uint32_t request, const NewRequest& added);
   void remove_request(std::uint32_t request);
+  /// Its first KV blocks, if they were not known when it was added, or are now others with the same contents. A radix
+  /// cache swaps them when two requests have computed one prefix.
+  void set_kv_blocks(std::uint32_t request, std::span<const std::int64_t> kv_blocks);
   /// The engine has copied one KV block to another, as it does for a prefix hit that ends inside a block.
   void copy_kv_block(std::int64_t from, std::int64_t to);
   /// Since the last call.

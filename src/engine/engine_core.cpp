@@ -255,6 +255,10 @@ void EngineCore::remove_request(std::uint32_t request) {
   parts_->windows.remove_request(request);
 }
 
+void EngineCore::set_kv_blocks(std::uint32_t request, std::span<const std::int64_t> kv_blocks) {
+  parts_->windows.set_kv_blocks(parts_->checked(request), kv_blocks);
+}
+
 void EngineCore::copy_kv_block(std::int64_t from, std::int64_t to) { parts_->windows.copy_kv_block(from, to); }
 
 LostRows EngineCore::take_lost_rows() { return parts_->windows.take_lost_rows(); }

@@ -67,13 +67,20 @@ void Windows::add_request(std::uint32_t request, const NewRequest& added) {
   remove_request(request);
   if (window_ == 0) return;
   const std::int64_t first = std::max<std::int64_t>(0, added.prefill_tokens - window_);
+  requests_[request].prefill_tokens = added.prefill_tokens;
   requests_[request].first_needed = first;
+  requests_[request].placed = {first, first};
+  set_kv_blocks(request, added.kv_blocks);
+}
+
+void Windows::set_kv_blocks(std::uint32_t request, std::span<const std::int64_t> kv_blocks) {
   if (!cache_) return;
   const std::int64_t block_size = options_.kv_block_size;
-  const std::int64_t end = std::min(added.prefill_tokens, std::ssize(added.kv_blocks) * block_size);
-  requests_[request].placed = {first, std::max(first, end)};
-  for (std::int64_t position = first; position < end; ++position) {
-    place_of(request, position) = added.kv_blocks[position / block_size] * block_size + position % block_size;
+  const std::int64_t covered = std::ssize(kv_blocks) * block_size;
+  Range& placed = requests_[request].placed;
+  placed.end = std::max(placed.end, std::min(covered, requests_[request].prefill_tokens));
+  for (std::int64_t position = placed.begin; position < std::min(placed.end, covered); ++position) {
+    place_of(request, position) = kv_blocks[position / block_size] * block_size + position % block_size;
   }
 }
 

@@ -19,6 +19,7 @@ class Windows {
 
   void add_request(std::uint32_t request, const NewRequest& added);
   void remove_request(std::uint32_t request);
+  void set_kv_blocks(std::uint32_t request, std::span<const std::int64_t> kv_blocks);
   void copy_kv_block(std::int64_t from, std::int64_t to);
   void store(const TargetStep& step);
   LostRows take_lost_rows();
@@ -35,6 +36,7 @@ class Windows {
  private:
   struct Request {
     std::optional<std::uint32_t> slot;
+    std::int64_t prefill_tokens = 0;
     /// Earlier rows will have left the window before the first draft.
     std::int64_t first_needed = 0;
     /// Where the rows in its slot end; 0 if there are none.

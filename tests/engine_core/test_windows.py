@@ -62,6 +62,26 @@ def test_a_hit_that_ends_inside_a_block_gets_its_rows_with_the_copy_of_that_bloc
     assert drafter.verdicts == {verdict: 1}
 
 
+@pytest.mark.parametrize(("is_told", "verdict"), [(True, "whole"), (False, "short")])
+def test_a_request_that_waits_for_a_slot_finds_its_rows_in_the_blocks_that_took_the_place_of_its_own(
+    client, drafter, is_told, verdict
+):
+    engine, prompt = ToyEngine(client, max_requests=5), prompt_of(2 * BLOCK + 1, 5)
+    first, *_, waiting = [engine.add(index, prompt) for index in range(5)]
+    engine.step()
+    freed, waiting.blocks[:2] = waiting.blocks[:2], first.blocks[:2]
+    if is_told:
+        engine.core.set_kv_blocks(4, waiting.blocks[:2])
+    engine.add(1, prompt_of(2 * BLOCK, 6), freed[::-1], cached_tokens=0)
+    engine.step([1])
+    assert engine.finish().outcomes["no_slot"] > 0
+    engine.remove(2)
+    drafter.take_verdicts()
+    engine.step([4])
+    engine.finish()
+    assert drafter.verdicts == {verdict: 1}
+
+
 def test_a_step_that_is_never_submitted_leaves_no_rows_of_the_blocks_earlier_text(client, drafter):
     engine, later = ToyEngine(client), prompt_of(2 * BLOCK + 1, 4)
     blocks = engine.add(0, prompt_of(len(later), 3)).blocks

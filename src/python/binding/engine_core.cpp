@@ -159,6 +159,10 @@ void bind_engine_core(nb::module_& module) {
            [](PythonCore& self, std::uint32_t request) {
              self.use([&](EngineCore& core) { core.remove_request(request); });
            })
+      .def("set_kv_blocks",
+           [](PythonCore& self, std::uint32_t request, const Numbers& kv_blocks) {
+             self.use([&](EngineCore& core) { core.set_kv_blocks(request, span_of(kv_blocks)); });
+           })
       .def("copy_kv_block", [](PythonCore& self, std::int64_t from,
                                std::int64_t to) { self.use([&](EngineCore& core) { core.copy_kv_block(from, to); }); })
       .def("take_lost_blocks", [](PythonCore& self) { return self.read(take_lost_blocks); })

@@ -153,6 +153,10 @@ class EngineCore:
     def remove_request(self, request: int) -> None:
         self._core.remove_request(request)
 
+    def set_kv_blocks(self, request: int, kv_blocks: ArrayLike) -> None:
+        """Its first blocks, if they were not known when it was added, or are now others with the same contents."""
+        self._core.set_kv_blocks(request, np.asarray(kv_blocks, np.int64))
+
     def copy_kv_block(self, source: int, destination: int) -> None:
         self._core.copy_kv_block(source, destination)
 
