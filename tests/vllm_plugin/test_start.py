@@ -140,7 +140,7 @@ def test_an_older_vllm_is_refused_unless_it_is_allowed(worker, monkeypatch):
 @pytest.mark.parametrize(("version", "count"), [(NEWEST_TESTED_VLLM + "1", 0), ("0.100.0rc1", 1), ("1.0.0", 1)])
 def test_a_newer_vllm_runs_with_one_warning(worker, monkeypatch, version, count):
     warnings = []
-    monkeypatch.setattr("dsparkd.vllm.compatibility.log.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr("dsparkd.plugin.log.warning", lambda text, *values: warnings.append(text % values))
     monkeypatch.setattr("vllm.__version__", version)
     configure(speculative_config(worker))
     assert [f"vLLM {version} is newer than" in warning for warning in warnings] == [True] * count

@@ -65,8 +65,8 @@ class Drafting:
         with self._guard:
             self._copy.start_timer()
 
-    def end_step(self, requests: NDArray[np.int64], gather: Callable[[], DeviceStep]) -> None:
-        """Once the target and its sampling have been launched."""
+    def end_step(self, requests: NDArray[np.int64], gather: Callable[[], DeviceStep], may_wait: bool = True) -> None:
+        """Once the target and its sampling have been launched. Without `may_wait`, `collect` waits for the device."""
         if not self._guard.is_serving:
             # The warm-up's steps are only copied, which shows that this works.
             self._copy.start(gather(), self.core.projection())
@@ -80,7 +80,7 @@ class Drafting:
             if plan.needs_rows:
                 self._copy.start(gather(), self.core.projection())
                 self._pending = plan, requests
-                if (plan.brings_drafts and plan.groups < 2) or self._copy.is_done():
+                if (may_wait and plan.brings_drafts and plan.groups < 2) or self._copy.is_done():
                     self.flush()
             if self._drafts_file:
                 self._drafts_file.follow()

@@ -1,4 +1,4 @@
-"""A plug-in's options, such as the `speculator_options` of vLLM's speculative config."""
+"""A plug-in's options: the `speculator_options` of vLLM's speculative config, or SGLang's `DSPARKD_OPTIONS`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dsparkd import ConfigError
 TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file", "drafter", "drafts_file")
 # Whole numbers that the core chooses unless they are given.
 AUTO_OPTIONS = ("drafts", "groups")
-FLAG_OPTIONS = ("allow_untested_vllm", "pool", "projected_rows", "take_over")
+FLAG_OPTIONS = ("allow_untested_vllm", "allow_untested_sglang", "pool", "projected_rows", "take_over")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +40,14 @@ class Options:
     drafts_file: str | None = None
     groups: int | None = None
     allow_untested_vllm: bool = False
+    allow_untested_sglang: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None) -> Options:
+    def parse(cls, given: Mapping[str, Any] | None, source: str = "speculator_options") -> Options:
         given = {name: value for name, value in (given or {}).items() if value is not None}
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := sorted(set(given) - set(known)):
-            raise ConfigError(f"speculator_options has no {', '.join(unknown)}; the options are {', '.join(known)}")
+            raise ConfigError(f"{source} has no {', '.join(unknown)}; the options are {', '.join(known)}")
         if "endpoint" not in given:
             raise ConfigError('there is no endpoint; add "speculator_options": {"endpoint": "HOST:PORT"}')
         if isinstance(given["endpoint"], list):

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import re
 
 import vllm
 
-from dsparkd import ConfigError
-from dsparkd.plugin import log
+from dsparkd.plugin.releases import Releases
 from dsparkd_vllm_entry import NEWEST_TESTED_VLLM, OLDEST_VLLM
 
 BATCH_FIELDS = ("num_reqs", "num_tokens", "idx_mapping", "idx_mapping_np", "positions", "query_start_loc", "input_ids")
@@ -21,26 +19,7 @@ OWN_METHODS = ("start", "begin_step", "draft_token_ids", "advice")
 
 
 def check_vllm(allow_older: bool) -> None:
-    release = _release(vllm.__version__)
-    advice = f"install vllm=={NEWEST_TESTED_VLLM}"
-    if release < _release(OLDEST_VLLM) and not allow_older:
-        raise ConfigError(f"vLLM {vllm.__version__} is older than {OLDEST_VLLM}; {advice}, or set allow_untested_vllm")
-    if changes := _interface_changes():
-        raise ConfigError(
-            f"vLLM {vllm.__version__} has changed what the plug-in uses ({'; '.join(changes)}); "
-            f"{advice}, or a newer dsparkd"
-        )
-    if release > _release(NEWEST_TESTED_VLLM):
-        log.warning(
-            "dsparkd: vLLM %s is newer than %s, the newest that was tested, but has all that the plug-in uses",
-            vllm.__version__,
-            NEWEST_TESTED_VLLM,
-        )
-
-
-def _release(version: str) -> list[int]:
-    """Major and minor. Patch releases leave the interface alone."""
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+    Releases("vLLM", OLDEST_VLLM, NEWEST_TESTED_VLLM).check(vllm.__version__, allow_older, _interface_changes)
 
 
 def _interface_changes() -> list[str]:
