@@ -1,0 +1,95 @@
+"""Keeps the core's requests in step with SGLang's, whose scheduler tells of no arrival, retraction or abort.
+
+A request's number is its row in SGLang's table of KV places, and a KV block is a single token.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.runtime_context import get_memory, get_parallel
+
+from dsparkd.plugin import log
+from dsparkd.plugin.drafting import Drafting
+
+LOADING_CACHES = (
+    *("enable_hierarchical_cache", "enable_unified_cache_external_linker"),
+    *("enable_lmcache", "enable_flexkv", "radix_cache_backend"),
+)
+
+
+def can_cache_rows(model: Any) -> bool:
+    """The row cache must see every write to a KV place, and a request must keep all of its places."""
+    if any(getattr(get_memory(), name, None) for name in LOADING_CACHES):
+        obstacle = "this radix cache can load KV without its rows"
+    elif get_parallel().dcp_enabled:
+        obstacle = "decode context parallelism spreads the KV over ranks"
+    elif model.is_hybrid_swa and not model.full_attention_layer_ids:
+        obstacle = "this model has no layer with full attention"
+    else:
+        return True
+    log.warning("dsparkd: %s, so prefix hits get short windows", obstacle)
+    return False
+
+
+@dataclass(slots=True)
+class Known:
+    request: Any
+    retractions: int
+    prefill_tokens: int
+    # The length of the prefix whose places the core was last told.
+    placed_tokens: int = 0
+
+
+class Requests:
+    def __init__(self, drafting: Drafting, kv_places: torch.Tensor | None) -> None:
+        """`kv_places` is SGLang's table, if there is a row cache."""
+        self._drafting, self._kv_places = drafting, kv_places
+        self._known: dict[int, Known] = {}
+        self._tell_places: Callable[[], None] | None = None
+
+    def before_launch(self, batch: Any) -> None:
+        core, change = self._drafting.core, self._drafting.change
+        for number, known in list(self._known.items()):
+            if known.request.kv.req_pool_idx != number:
+                del self._known[number]
+                change(partial(core.remove_request, number))
+        # After each chunk of a prefill, the radix cache may swap the request's places for those of an equal prefix.
+        is_prefill = batch.forward_mode.is_extend()
+        prefixes = batch.prefix_lens if is_prefill else [request.kv.cache_protected_len for request in batch.reqs]
+        changed: dict[int, int] = {}
+        for number, request, prefix in zip(batch.req_pool_indices_cpu.tolist(), batch.reqs, prefixes, strict=True):
+            last = self._known.get(number)
+            if last is None or last.request is not request or last.retractions != request.retraction_count:
+                last = self._known[number] = Known(request, request.retraction_count, request.seqlen)
+                change(partial(core.add_request, number, request.seqlen))
+            if prefix != last.placed_tokens:
+                last.placed_tokens = changed[number] = prefix
+        if changed and self._kv_places is not None:
+            self._fetch_places(self._kv_places, changed)
+
+    def _fetch_places(self, table: torch.Tensor, lengths: dict[int, int]) -> None:
+        places = torch.cat([table[number, :length] for number, length in lengths.items()]).to("cpu", non_blocking=True)
+        copied = torch.get_device_module(table.device).Event()
+        copied.record()
+
+        def tell() -> None:
+            copied.synchronize()
+            for number, blocks in zip(lengths, np.split(places.numpy(), np.cumsum([*lengths.values()])), strict=False):
+                self._drafting.core.set_kv_blocks(number, blocks)
+
+        self._tell_places = tell
+
+    def after_launch(self) -> None:
+        """The places were copied ahead of the step, so the device is busy during any wait for them."""
+        if self._tell_places:
+            self._drafting.change(self._tell_places)
+            self._tell_places = None
+
+    def prefill_tokens(self, number: int) -> int:
+        return self._known[number].prefill_tokens

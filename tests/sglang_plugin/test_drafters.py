@@ -1,0 +1,94 @@
+"""Other drafters, targets and starts."""
+
+import json
+
+import torch
+from rig import NUM_SPEC, WINDOW, Worker, eventually, prompt_of
+from server import DEPTH, Judge, Server, save_chat_target
+from tiny import HIDDEN
+
+from dsparkd.torch_drafter.checkpoint import save
+from dsparkd.torch_drafter.config import Config
+from dsparkd.torch_drafter.model import Model
+
+WIDTH = 1 + NUM_SPEC
+
+
+def test_a_restart_without_the_worker_and_a_drafter_that_reads_only_the_final_states(tmp_path):
+    save_chat_target(target := tmp_path / "target")
+    with Judge(tmp_path, target, taps=(DEPTH,)) as judge:
+        with Server(target, judge):
+            prompt = prompt_of(20, 1)
+            answer = judge.teach(prompt, 9)
+        judge.kill()
+        with Server(target, judge, start_timeout_s=0.1) as server:
+            assert "the engine starts with the spec of" in server.log()
+            assert server.answers([prompt], 9) == [answer] and set(server.take_widths()) == {1}
+            judge.start()
+            eventually(lambda: judge.verdicts_on(server) and WIDTH in server.take_widths())
+            judge.verdicts_on(server)
+            server.post("flush_cache?timeout=60")
+            (output,) = server.outputs([prompt], 9)
+            assert (output["ids"], output["spec_verify_ct"]) == (answer, 2) and judge.verdicts_on(server) == {"right"}
+
+
+def test_a_model_that_has_taps_only_for_eagle_and_a_row_cache_that_is_too_small(tmp_path):
+    save_chat_target(target := tmp_path / "target", "qwen2")
+    row_bytes = 2 * HIDDEN * 2
+    row_cache_mib = 1.5 * WINDOW * row_bytes / 2**20
+    with (
+        Judge(tmp_path, target, taps=(0, 2)) as judge,
+        Server(target, judge, "--skip-tokenizer-init", row_cache_mib=row_cache_mib) as server,
+    ):
+        prompts = [prompt_of(60, seed) for seed in (1, 2, 3)]
+        answers = [judge.teach(prompt, 9) for prompt in prompts]
+        judge.verdicts_on(server)
+        assert server.answers(prompts, 9) == answers and judge.verdicts_on(server) == {"right"}
+        outputs = server.outputs(prompts, 9)
+        assert [(output["ids"], output["cached_tokens"]) for output in outputs] == [(each, 59) for each in answers]
+        assert judge.verdicts_on(server) == {"right", "short"}
+
+
+def test_a_drafter_that_reads_only_tokens_of_a_model_that_gives_no_layers(tmp_path):
+    target, prompt = save_chat_target(tmp_path, "gpt2"), prompt_of(10, 3)
+    text = target.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=24, eos_token_id=None)[0].tolist()
+    drafts_file = tmp_path / "drafts"
+    with (
+        Worker("--drafter=python:oracle:Reciter", ORACLE_TEXT=json.dumps(text)) as worker,
+        Server(tmp_path, worker, "--skip-tokenizer-init", drafts_file=str(drafts_file)) as server,
+    ):
+
+        def passes():
+            (output,) = server.outputs([prompt], 13)
+            assert output["ids"] == text[10:23]
+            return output["spec_verify_ct"]
+
+        assert passes() == 3
+        # It was started with no setup for this number.
+        drafts_file.write_text("2")
+        eventually(lambda: passes() == 4)
+        drafts_file.write_text("0")
+        eventually(lambda: passes() == 12)
+
+
+def test_a_real_drafter_gets_projected_rows_and_is_paused_since_its_drafts_do_not_pay(tmp_path):
+    """Its weights are random. All options are at their defaults."""
+    target = save_chat_target(tmp_path / "target")
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 10_000}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    rest = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "target_layer_ids": (0, 2), "block_size": 7, "mask_token_id": 0}
+    save(Model(Config(**sizes, **heads, **rest)), tmp_path / "drafter")
+    prompt = prompt_of(10, 4)
+    text = target.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=100, eos_token_id=None)[0].tolist()
+    with (
+        Worker(f"--drafter=dspark:{tmp_path / 'drafter'}", "--threads=1") as worker,
+        Server(tmp_path / "target", worker, environment={"DSPARKD_OPTIONS": ""}) as server,
+    ):
+        assert "with projected rows" in server.log()
+
+        def widths():
+            assert server.answers([prompt], 100) == [text[10:]]
+            return set(server.take_widths())
+
+        assert max(widths()) > 1
+        eventually(lambda: widths() == {1})
