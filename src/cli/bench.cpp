@@ -1,26 +1,61 @@
+#include <fstream>
+
 #include "cli/output.hpp"
 #include "cli/tool_command.hpp"
+#include "tools/plot.hpp"
 #include "tools/reports.hpp"
 
 namespace dspark::cli {
 namespace {
 
+constexpr int kExitRegressed = 44;
+
 class Bench final : public ToolCommand {
  public:
-  int run() override {
-    if (is_serving_) {
-      const tools::ServingReport report = tools::bench_serving(remote(), serving_);
-      print(wants_json() ? to_json(report) + '\n' : to_text(report));
-      return kExitOk;
+  int run() override { return is_serving_ ? run_serving() : run_shapes(); }
+
+ private:
+  int run_serving() {
+    if (options_.open_loop || with_samples_ || !baseline_path_.empty() || !plot_path_.empty()) {
+      throw ConfigError("--open-loop, --baseline, --samples and --plot are for shapes; leave them or --serving out");
     }
-    if (!serving_flag_.empty())
-      throw ConfigError(fmt::format("{} is for --serving; add that, or leave it out", serving_flag_));
-    const tools::BenchReport report = tools::bench(remote(), options_);
-    print(wants_json() ? to_json(report) + '\n' : to_text(report, !no_histogram_));
+    const tools::ServingReport report = tools::bench_serving(remote(), serving_);
+    print(wants_json() ? to_json(report) + '\n' : to_text(report));
     return kExitOk;
   }
 
- private:
+  int run_shapes() {
+    if (!serving_flag_.empty())
+      throw ConfigError(fmt::format("{} is for --serving; add that, or leave it out", serving_flag_));
+    if (options_.open_loop && options_.cadence == Duration{}) throw ConfigError("--open-loop needs --cadence-ms");
+    if (with_samples_ && !wants_json()) throw ConfigError("--samples needs --json");
+    std::optional<tools::Baseline> baseline;
+    if (!baseline_path_.empty()) baseline.emplace(baseline_path_, options_);
+
+    tools::BenchReport report = tools::bench(remote(), options_);
+    std::vector<tools::Comparison> comparisons;
+    try {
+      if (!plot_path_.empty()) write_plot(report);
+      if (baseline) comparisons = baseline->compare(report);
+    } catch (const ConfigError& error) {
+      // The figures took time to get, so they are printed all the same.
+      if (report.error.empty()) report.error = error.what();
+    }
+    print(wants_json() ? to_json(report, comparisons, with_samples_) + '\n'
+                       : to_text(report, comparisons, !no_histogram_));
+    if (!report.error.empty()) {
+      print_error(report.error);
+      return kExitBadConfig;
+    }
+    return std::ranges::any_of(comparisons, &tools::Comparison::has_regressed) ? kExitRegressed : kExitOk;
+  }
+
+  void write_plot(const tools::BenchReport& report) const {
+    if (std::ofstream(plot_path_) << tools::plot(report) << std::flush) return;
+    throw ConfigError(fmt::format("cannot write {}: {}; give another --plot", printable(plot_path_),
+                                  std::generic_category().message(errno)));
+  }
+
   void declare_own(Flags& flags) override {
     flags.add({"--shapes", "SHAPE,...", "ping or REQUESTSxROWS [ping,1x1,1x6,4x5,1x128,4x128, cut to the geometry]",
                [this](const std::string& value) {
@@ -31,6 +66,10 @@ class Bench final : public ToolCommand {
     flags.number("--warmup", options_.warmup, "Untimed rounds before them");
     flags.duration<std::chrono::milliseconds>("--cadence-ms", options_.cadence,
                                               "From one round's start to the next; 0 is back to back");
+    flags.toggle("--open-loop", options_.open_loop, "Count each round from when the cadence made it due");
+    flags.text("--baseline", "FILE", baseline_path_, "An earlier --json; exit with 44 if this run is clearly slower");
+    flags.toggle("--samples", with_samples_, "Put every round's time in the JSON");
+    flags.text("--plot", "FILE", plot_path_, "Write an SVG of the times by percentile");
     flags.toggle("--no-histogram", no_histogram_, "Print the table alone");
     declare_serving(flags);
   }
@@ -70,6 +109,9 @@ class Bench final : public ToolCommand {
   }
 
   tools::BenchOptions options_;
+  std::string baseline_path_;
+  std::string plot_path_;
+  bool with_samples_ = false;
   bool no_histogram_ = false;
   bool is_serving_ = false;
   tools::ServingOptions serving_;

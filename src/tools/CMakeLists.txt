@@ -1,4 +1,5 @@
 dspark_library(dspark_tools INTERNAL
-  SOURCES bare_connection.cpp bench.cpp checked_engine.cpp hammer.cpp latency.cpp probe.cpp remote.cpp reports.cpp
-    serving.cpp traffic.cpp
+  SOURCES bare_connection.cpp baseline.cpp bench.cpp checked_engine.cpp hammer.cpp latency.cpp plot.cpp probe.cpp
+    remote.cpp reports.cpp retries.cpp serving.cpp traffic.cpp
   LINKS dspark_client dspark_drafter)
+target_compile_definitions(dspark_tools PRIVATE DSPARK_VERSION="${PROJECT_VERSION}")

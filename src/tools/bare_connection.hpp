@@ -14,6 +14,8 @@ class BareConnection {
 
   /// Gives the endpoint in use, and why better ones were passed over.
   std::string connect();
+  /// Once connected.
+  [[nodiscard]] const transport::Link& link() const { return *link_; }
   /// The time of one round trip.
   Duration ping();
   /// Nothing if the worker cannot tell.

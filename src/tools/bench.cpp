@@ -13,7 +13,9 @@ namespace {
 
 struct Sample {
   Duration total{};
-  std::optional<Duration> worker;
+  std::optional<Duration> worker = {};
+  /// Spent on making the round possible, which is no part of the schedule.
+  Duration setup{};
 };
 
 std::vector<Shape> usual_shapes(const Geometry& geometry) {
@@ -51,7 +53,7 @@ class Decoders {
   }
 
   Sample round() {
-    if (position_ + rows_ > spec_->max_model_len) start_over();
+    const Duration setup = position_ + rows_ > spec_->max_model_len ? start_over() : Duration{};
     // The ring still holds the values of the prefill, and making rows is the engine's cost.
     for (const Ask& ask : asks_) client_->append(ask.slot, position_, rows_);
     position_ += rows_;
@@ -59,16 +61,18 @@ class Decoders {
     const Round& round = client_->draft(asks_);
     const Duration total = Clock::now() - start;
     require_drafts(*client_, round);
-    return {total, std::chrono::microseconds{round.worker_us}};
+    return {total, std::chrono::microseconds{round.worker_us}, setup};
   }
 
  private:
-  void start_over() {
+  Duration start_over() {
+    const Time start = Clock::now();
     position_ = spec_->geometry.window;
     for (const Ask& ask : asks_) {
       fill_rows(client_->append(ask.slot, 0, spec_->geometry.window), ask.slot);
       draft_caught_up(*client_, ask);
     }
+    return Clock::now() - start;
   }
 
   Client* client_;
@@ -79,31 +83,51 @@ class Decoders {
 };
 
 template <typename TakeSample>
-BenchReport::Result measure(Shape shape, const std::string& endpoint, const Geometry& geometry,
-                            const BenchOptions& options, TakeSample take_sample) {
+BenchReport::Result measure(Shape shape, const BenchOptions& options, TakeSample take_sample) {
   ProgressLine progress;
-  std::vector<Duration> total;
+  BenchReport::Result result;
   std::vector<Duration> worker;
   std::vector<Duration> rest;
   for (std::uint32_t i = 0; i < options.warmup; ++i) take_sample();
-  Time due = Clock::now();
+  Time start = Clock::now();
+  Time due = start;
   for (std::uint32_t i = 0; i < options.rounds; ++i) {
     progress.show("{}: round {} of {}", shape.name(), i + 1, options.rounds);
-    // An engine that falls behind does not catch up in a burst.
-    due = std::max(due + options.cadence, Clock::now());
+    due += options.cadence;
+    const Duration late = std::max(Clock::now() - due, Duration{});
+    if (late > Duration{} && options.cadence > Duration{}) ++result.late_rounds;
+    // An engine that falls behind does not catch up in a burst, so neither does a closed loop.
+    if (!options.open_loop) due += late;
     std::this_thread::sleep_until(due);
     const Sample sample = take_sample();
-    total.push_back(sample.total);
+    start += sample.setup;
+    due += sample.setup;
+    const Duration total = result.samples.emplace_back(options.open_loop ? sample.total + late : sample.total);
     if (!sample.worker) continue;
     worker.push_back(*sample.worker);
-    rest.push_back(sample.total - *sample.worker);
+    rest.push_back(total - *sample.worker);
   }
-  return {shape,
-          endpoint,
-          shape.requests * shape.rows * RowFormat::of(geometry).row_bytes(),
-          Latency(std::move(total)),
-          Latency(std::move(worker)),
-          Latency(std::move(rest))};
+  result.rounds_per_s = options.rounds / std::chrono::duration<double>(Clock::now() - start).count();
+  result.shape = shape;
+  result.total = Latency(result.samples);
+  result.worker = Latency(std::move(worker));
+  result.rest = Latency(std::move(rest));
+  return result;
+}
+
+BenchReport::Result time_shape(Shape shape, const Remote& remote, const BenchOptions& options) {
+  if (shape.requests == 0) {
+    BareConnection connection(remote);
+    connection.connect();
+    return measure(shape, options, [&] { return Sample{connection.ping()}; });
+  }
+  Client client(remote.client_options("dsparkd-bench"));
+  await_session(client, remote.timeout);
+  for (std::uint32_t slot = 0; slot < shape.requests; ++slot) client.admit(slot);
+  Decoders decoders(client, remote, shape);
+  BenchReport::Result result = measure(shape, options, [&] { return decoders.round(); });
+  result.row_bytes = shape.requests * shape.rows * RowFormat::of(remote.spec.geometry).row_bytes();
+  return result;
 }
 
 }  // namespace
@@ -120,29 +144,32 @@ std::string Shape::name() const { return requests == 0 ? "ping" : fmt::format("{
 
 BenchReport bench(Remote remote, const BenchOptions& options) {
   BenchReport report;
+  report.began = std::chrono::system_clock::now();
+  report.options = options;
+  report.mode = remote.mode;
   {
     // The client would keep trying until the timeout, where this says at once that nobody is there.
     BareConnection connection(remote);
-    connection.connect();
-    remote.spec = session_spec(remote.given, connection.ask_offer());
+    report.endpoint = connection.connect();
+    report.scheme = connection.link().scheme();
+    report.path = connection.link().path();
+    report.spec = remote.spec = session_spec(remote.given, connection.ask_offer());
   }
-  const Geometry& geometry = remote.spec.geometry;
-  const std::vector<Shape> shapes = options.shapes.empty() ? usual_shapes(geometry) : options.shapes;
+  // Each shape connects anew, and all must be timed on one transport.
+  if (!transport::Endpoint::parse(remote.endpoint).scheme) {
+    remote.endpoint = fmt::format("{}://{}", to_string(report.scheme), remote.endpoint);
+  }
+  const std::vector<Shape> shapes = options.shapes.empty() ? usual_shapes(remote.spec.geometry) : options.shapes;
   for (const Shape shape : shapes) require_fit(shape, remote.spec);
 
-  for (const Shape shape : shapes) {
-    if (shape.requests == 0) {
-      BareConnection connection(remote);
-      const std::string endpoint = connection.connect();
-      report.results.push_back(measure(shape, endpoint, geometry, options, [&] { return Sample{connection.ping()}; }));
-      continue;
-    }
-    Client client(remote.client_options("dsparkd-bench"));
-    const std::string endpoint = await_session(client, remote.timeout);
-    for (std::uint32_t slot = 0; slot < shape.requests; ++slot) client.admit(slot);
-    Decoders decoders(client, remote, shape);
-    report.results.push_back(measure(shape, endpoint, geometry, options, [&] { return decoders.round(); }));
+  const RetryCounters retries(report.path);
+  try {
+    for (const Shape shape : shapes) report.results.push_back(time_shape(shape, remote, options));
+  } catch (const std::runtime_error& error) {
+    if (report.results.empty()) throw;
+    report.error = fmt::format("at the shape {}: {}", shapes[report.results.size()].name(), error.what());
   }
+  report.retries = retries.since_start();
   return report;
 }
 

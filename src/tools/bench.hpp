@@ -2,6 +2,7 @@
 
 #include "tools/latency.hpp"
 #include "tools/remote.hpp"
+#include "tools/retries.hpp"
 
 namespace dspark::tools {
 
@@ -25,24 +26,41 @@ struct BenchOptions {
   std::uint32_t warmup = 20;
   /// From the start of one timed round to the start of the next; 0 for back to back.
   std::chrono::microseconds cadence{0};
+  /// Rounds stay due at the cadence however late the last one was, and each counts from when it was due.
+  bool open_loop = false;
 };
 
 struct BenchReport {
   struct Result {
     Shape shape;
-    /// The one that was timed. Each shape connects anew, and a bare endpoint may get another transport each time.
-    std::string endpoint;
     std::size_t row_bytes = 0;
+    /// Each round's total, in the order in which they ran.
+    std::vector<Duration> samples;
     Latency total;
     /// As the worker reports it, and what that leaves of each round. Both are empty for a PING.
     Latency worker;
     Latency rest;
+    double rounds_per_s = 0;
+    /// Those that were due before the last one had ended. None without a cadence.
+    std::uint32_t late_rounds = 0;
   };
 
+  std::chrono::system_clock::time_point began;
+  BenchOptions options;
+  Spec spec;
+  Mode mode = Mode::greedy;
+  /// The one in use, and why better ones were passed over.
+  std::string endpoint;
+  Scheme scheme{};
+  transport::Path path;
+  RetryCounters::Counts retries;
+  /// The shapes that finished.
   std::vector<Result> results;
+  /// Why the next one did not; empty if all did.
+  std::string error;
 };
 
-/// Throws std::runtime_error with the cause if any round fails.
+/// Throws std::runtime_error with the cause if no shape finishes.
 BenchReport bench(Remote remote, const BenchOptions& options);
 
 }  // namespace dspark::tools

@@ -6,8 +6,6 @@
 namespace dspark::tools {
 namespace {
 
-double in_us(Duration time) { return std::chrono::duration<double, std::micro>(time).count(); }
-
 /// 1, 1.5, 2, 3, 4, 6, ...
 double bin_edge_us(int index) { return std::ldexp(index % 2 == 0 ? 1 : 1.5, index / 2); }
 
@@ -29,6 +27,18 @@ std::vector<Latency::Bin> Latency::histogram() const {
     next = end;
   }
   return bins;
+}
+
+Latency::Range quantile_range(std::span<const Duration> in_order, double fraction) {
+  const std::size_t parts = std::min<std::size_t>(5, in_order.size());
+  const auto start_of = [&](std::size_t part) {
+    return in_order.begin() + static_cast<std::ptrdiff_t>(part * in_order.size() / parts);
+  };
+  std::vector<double> quantiles_us;
+  for (std::size_t part = 0; part < parts; ++part) {
+    quantiles_us.push_back(Latency({start_of(part), start_of(part + 1)}).quantile_us(fraction));
+  }
+  return {std::ranges::min(quantiles_us), std::ranges::max(quantiles_us)};
 }
 
 }  // namespace dspark::tools

@@ -1,7 +1,9 @@
 #include "tools/reports.hpp"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <sys/utsname.h>
 
 #include <nlohmann/json.hpp>
 
@@ -65,13 +67,68 @@ std::string offer_text(const protocol::Offer& offer) {
                             offer.accepts_smaller_window ? " smaller-windows" : "");
 }
 
-/// The endpoint that was timed, or each shape's if they differ.
-std::string timed_endpoints(const BenchReport& report, std::string_view separator) {
-  const std::string& first = report.results.front().endpoint;
-  if (std::ranges::all_of(report.results, [&](const auto& result) { return result.endpoint == first; })) return first;
-  std::vector<std::string> each;
-  for (const BenchReport::Result& result : report.results) each.push_back(result.shape.name() + ": " + result.endpoint);
-  return fmt::format("{}", fmt::join(each, separator));
+std::string pace_text(const BenchReport::Result& result, const BenchOptions& options) {
+  if (result.late_rounds == 0) return "";
+  return fmt::format("{}: {} of {} rounds began late, and the rate was {:.1f} a second for {:.1f}{}\n",
+                     result.shape.name(), result.late_rounds, result.total.count(), result.rounds_per_s,
+                     1000 / in_ms(options.cadence), options.open_loop ? "" : "; --open-loop counts that delay");
+}
+
+std::string retries_text(const BenchReport& report) {
+  if (report.path.device.empty()) return "";
+  std::vector<std::string> risen;
+  for (const auto& [name, count] : report.retries) {
+    if (count > 0) risen.push_back(fmt::format("{} {}", name, count));
+  }
+  if (risen.empty()) risen.emplace_back(report.retries.empty() ? "its driver does not count them" : "none");
+  return fmt::format("Retries on {} port {}: {}\n", report.path.device, report.path.port, fmt::join(risen, ", "));
+}
+
+std::string comparison_text(const Comparison& comparison) {
+  return fmt::format("{:<8} {} {:9.1f} us, baseline {:9.1f}{}\n", comparison.shape.name(), comparison.quantile,
+                     comparison.now_us, comparison.before_us, comparison.has_regressed ? "  REGRESSED" : "");
+}
+
+Json shape_json(const BenchReport::Result& result, bool with_samples) {
+  Json json = {{"shape", result.shape.name()},
+               {"bytes", result.row_bytes},
+               {"rounds", result.total.count()},
+               {"late_rounds", result.late_rounds},
+               {"rounds_per_s", result.rounds_per_s},
+               {"total_us", quantiles_json(result.total)},
+               {"worker_us", quantiles_json(result.worker)},
+               {"rest_us", quantiles_json(result.rest)}};
+  for (const auto& [name, fraction] : kJudgedQuantiles) {
+    const auto [lowest_us, highest_us] = quantile_range(result.samples, fraction);
+    json["range_us"][name] = {lowest_us, highest_us};
+  }
+  for (const auto& [below_us, count] : result.total.histogram()) {
+    json["histogram"].push_back({{"below_us", below_us}, {"count", count}});
+  }
+  if (!with_samples) return json;
+  Json& samples_us = json["samples_us"];
+  for (const Duration sample : result.samples) samples_us.push_back(in_us(sample));
+  return json;
+}
+
+/// What a reader needs to repeat a run, or to tell why two differ.
+Json circumstances_json(const BenchReport& report) {
+  utsname host{};
+  ::uname(&host);
+  const BenchOptions& options = report.options;
+  return {{"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::chrono::system_clock::to_time_t(report.began)))},
+          {"version", DSPARK_VERSION},
+          {"host", {{"name", host.nodename}, {"kernel", host.release}, {"machine", host.machine}}},
+          {"settings",
+           {{"rounds", options.rounds},
+            {"warmup", options.warmup},
+            {"cadence_ms", in_ms(options.cadence)},
+            {"open_loop", options.open_loop},
+            {"sampled", report.mode == Mode::sampled},
+            {"spec", protocol::spec_to_json(report.spec)}}},
+          {"endpoint", report.endpoint},
+          {"transport", to_string(report.scheme)},
+          {"mtu_bytes", report.path.mtu_bytes > 0 ? Json(report.path.mtu_bytes) : Json()}};
 }
 
 std::string_view name_of(HammerReport::Verdict verdict) {
@@ -101,8 +158,8 @@ std::string to_json(const ProbeReport& report) {
   return dump(json);
 }
 
-std::string to_text(const BenchReport& report, bool with_histograms) {
-  std::string text = fmt::format("{}\n\n{:<8} {:>9}  {:<6}", timed_endpoints(report, "\n"), "shape", "bytes", "in us");
+std::string to_text(const BenchReport& report, std::span<const Comparison> comparisons, bool with_histograms) {
+  std::string text = fmt::format("{}\n\n{:<8} {:>9}  {:<6}", report.endpoint, "shape", "bytes", "in us");
   for (const auto& [name, fraction] : kQuantiles) text += fmt::format(" {:>9}", name);
   text += '\n';
   for (const BenchReport::Result& result : report.results) {
@@ -111,30 +168,30 @@ std::string to_text(const BenchReport& report, bool with_histograms) {
     text += fmt::format("{0:20}worker{1}\n{0:20}rest  {2}\n", "", quantile_cells(result.worker),
                         quantile_cells(result.rest));
   }
-  if (!with_histograms) return text;
+  std::string remarks = retries_text(report);
   for (const BenchReport::Result& result : report.results) {
-    text += fmt::format("\n{}\n{}", result.shape.name(), histogram_text(result.total));
+    if (with_histograms) text += fmt::format("\n{}\n{}", result.shape.name(), histogram_text(result.total));
+    remarks += pace_text(result, report.options);
   }
-  return text;
+  for (const Comparison& comparison : comparisons) remarks += comparison_text(comparison);
+  return remarks.empty() ? text : text + '\n' + remarks;
 }
 
-std::string to_json(const BenchReport& report) {
-  Json shapes = Json::array();
-  for (const BenchReport::Result& result : report.results) {
-    Json histogram = Json::array();
-    for (const auto& [below_us, count] : result.total.histogram()) {
-      histogram.push_back({{"below_us", below_us}, {"count", count}});
-    }
-    shapes.push_back({{"shape", result.shape.name()},
-                      {"endpoint", result.endpoint},
-                      {"bytes", result.row_bytes},
-                      {"rounds", result.total.count()},
-                      {"total_us", quantiles_json(result.total)},
-                      {"worker_us", quantiles_json(result.worker)},
-                      {"rest_us", quantiles_json(result.rest)},
-                      {"histogram", histogram}});
+std::string to_json(const BenchReport& report, std::span<const Comparison> comparisons, bool with_samples) {
+  Json json = circumstances_json(report);
+  if (!report.path.device.empty()) {
+    json.update({{"device", report.path.device}, {"port", report.path.port}, {"retries", report.retries}});
   }
-  return dump({{"endpoint", timed_endpoints(report, "; ")}, {"shapes", shapes}});
+  for (const BenchReport::Result& result : report.results) json["shapes"].push_back(shape_json(result, with_samples));
+  for (const Comparison& comparison : comparisons) {
+    json["baseline"].push_back({{"shape", comparison.shape.name()},
+                                {"quantile", comparison.quantile},
+                                {"before_us", comparison.before_us},
+                                {"now_us", comparison.now_us},
+                                {"regressed", comparison.has_regressed}});
+  }
+  if (!report.error.empty()) json["error"] = report.error;
+  return dump(json);
 }
 
 std::string to_text(const ServingReport& report) {

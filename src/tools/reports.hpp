@@ -1,7 +1,7 @@
 // What the tools print. Text ends with a newline, and JSON is one line without.
 #pragma once
 
-#include "tools/bench.hpp"
+#include "tools/baseline.hpp"
 #include "tools/hammer.hpp"
 #include "tools/probe.hpp"
 #include "tools/serving.hpp"
@@ -9,12 +9,12 @@
 namespace dspark::tools {
 
 std::string to_text(const ProbeReport& report);
-std::string to_text(const BenchReport& report, bool with_histograms);
+std::string to_text(const BenchReport& report, std::span<const Comparison> comparisons, bool with_histograms);
 std::string to_text(const ServingReport& report);
 std::string to_text(const HammerReport& report);
 
 std::string to_json(const ProbeReport& report);
-std::string to_json(const BenchReport& report);
+std::string to_json(const BenchReport& report, std::span<const Comparison> comparisons, bool with_samples);
 std::string to_json(const ServingReport& report);
 std::string to_json(const HammerReport& report);
 

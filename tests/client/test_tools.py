@@ -81,6 +81,9 @@ def test_a_tool_says_why_it_is_refused(worker, name):
         ("bench", ["--shapes", "4by5"], 2, "such as 4x5"),
         ("bench", ["--shapes", "5x1"], 1, "does not fit 4 slots"),
         ("bench", ["--shapes", "1x1", "--max-model-len", 8], 1, "at least 9"),
+        ("bench", ["--open-loop"], 1, "needs --cadence-ms"),
+        ("bench", ["--serving", "--plot", "times.svg"], 1, "are for shapes"),
+        ("bench", ["--baseline", "/nonexistent"], 1, "No such file"),
         ("hammer", ["--skip", "nap"], 2, "prefix, burst"),
         ("hammer", ["--skip", "prefix,burst,cut,oversubscribe,idle,rollback"], 1, "skip fewer (see --skip)"),
         ("hammer", ["--rounds", 0], 2, "from 1 to"),
@@ -170,13 +173,20 @@ def relay(worker, dropped):
             server.shutdown()
 
 
-def test_bench_names_the_transports_that_it_timed(worker):
-    """It connects once for the spec and once for each shape. A bare endpoint tries shm:// first each time."""
+def test_bench_stays_on_the_transport_that_it_names(worker):
+    """It connects once for the spec and once for each shape. A bare endpoint tries shm:// first."""
     with relay(worker, dropped={0}) as port:
-        assert tool("bench", f"127.0.0.1:{port}", "--shapes=1x1", "--rounds=2")["endpoint"] == f"shm://127.0.0.1:{port}"
+        report = tool("bench", f"127.0.0.1:{port}", "--shapes=1x1", "--rounds=2")
+    assert report["endpoint"].startswith(f"o1tcp://127.0.0.1:{port} (shm://")
     with relay(worker, dropped={1}) as port:
-        text = run(*arguments("bench", f"127.0.0.1:{port}", "--shapes=ping,1x1", "--rounds=2")).stdout
-    assert [line.split("://")[0] for line in text.splitlines()[:2]] == ["ping: o1tcp", "1x1: shm"]
+        assert "shm://" in tool("bench", f"127.0.0.1:{port}", "--shapes=ping", status=1)["error"]
+
+
+def test_bench_keeps_the_shapes_that_finished():
+    with Worker("--drafter", "null", "--inject", "entry=internal") as failing:
+        report = tool("bench", failing.endpoint(), "--shapes", "ping,1x1,1x2", "--rounds", 3, status=1)
+    assert [shape["shape"] for shape in report["shapes"]] == ["ping"]
+    assert report["error"].startswith("at the shape 1x1: a round ended in worker_error")
 
 
 def test_bench_gives_no_figures_for_rounds_that_failed():

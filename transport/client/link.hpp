@@ -4,6 +4,7 @@
 #include <atomic>
 #include <limits>
 #include <stdexcept>
+#include <string>
 
 #include "base/bytes.hpp"
 #include "base/fd.hpp"
@@ -43,6 +44,15 @@ struct Call {
   [[nodiscard]] std::size_t message_bytes() const;
 };
 
+/// What a link runs over, for a report.
+struct Path {
+  /// 0 where there are no packets.
+  std::uint32_t mtu_bytes = 0;
+  /// Empty without RDMA.
+  std::string device = {};
+  std::uint32_t port = 0;
+};
+
 enum class Progress { pending, done, failed };
 
 /// One thread may be sending while another receives or kills.
@@ -67,6 +77,8 @@ class Link {
   [[nodiscard]] virtual bool has_hung_up() const = 0;
   /// Once it returns, no more of the pieces is sent and nothing is written to memory.
   virtual void kill() = 0;
+
+  [[nodiscard]] virtual Path path() const { return {}; }
 
   /// Each keeps at it until done, failed, or still pending at the deadline. They poll until `spin_until`, then sleep.
   Progress finish_sending(const Deadline& deadline, Time spin_until = {});

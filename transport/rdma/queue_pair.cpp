@@ -128,6 +128,13 @@ void QueuePair::connect(rdma_cm_id& id, std::uint32_t peer_mtu, Priority priorit
   modify(send.attributes, send.mask, "making the queue pair ready to send");
 }
 
+ibv_qp_attr QueuePair::query(int mask) const {
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr at_creation{};
+  check(rdma_core().ibv_query_qp(pair_.get(), &attributes, mask, &at_creation), "ibv_query_qp");
+  return attributes;
+}
+
 void QueuePair::post_receive(ibv_sge into) {
   // To some devices a piece of length 0 means 2 GiB.
   ibv_recv_wr request{static_cast<std::uint64_t>(Work::receive), nullptr, &into, into.length > 0 ? 1 : 0};

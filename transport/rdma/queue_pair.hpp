@@ -25,6 +25,9 @@ class QueuePair {
   /// The port's, as an ibv_mtu. Known once it is bound.
   [[nodiscard]] std::uint32_t mtu() const { return address_.mtu; }
 
+  /// The attributes in `mask`, as the device has them. Throws std::system_error.
+  [[nodiscard]] ibv_qp_attr query(int mask) const;
+
   /// `into` may be empty. A failure to post shows as `error`.
   void post_receive(ibv_sge into);
   /// Posts the requests as one chain, inline where they fit. Only the last is signalled.

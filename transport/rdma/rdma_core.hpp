@@ -42,6 +42,7 @@ struct RdmaCore {
   DSPARK_RDMA_FUNCTION(ibv_query_device);
   DSPARK_RDMA_FUNCTION(_ibv_query_gid_table);
   DSPARK_RDMA_FUNCTION(ibv_query_port);
+  DSPARK_RDMA_FUNCTION(ibv_query_qp);
   DSPARK_RDMA_FUNCTION(ibv_reg_mr);
   DSPARK_RDMA_FUNCTION(ibv_wc_status_str);
   DSPARK_RDMA_FUNCTION(rdma_accept);

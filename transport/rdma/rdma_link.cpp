@@ -48,6 +48,11 @@ std::size_t RdmaLink::write_ofl_header(const Call& call) {
   return kOflFramingBytes;
 }
 
+Path RdmaLink::path() const {
+  const ibv_qp_attr attributes = pair_.query(IBV_QP_PATH_MTU | IBV_QP_PORT);
+  return {128U << attributes.path_mtu, std::string(device_name(pair_.domain().device())), attributes.port_num};
+}
+
 bool RdmaLink::begin(const Call& call) {
   if (call.message_bytes() > limits().request_bytes) {
     fail("the request is larger than max_req");

@@ -35,6 +35,7 @@ class RdmaLink final : public Link {
   [[nodiscard]] Bytes reply() const override { return inbox_.bytes().subspan(kReplyOffset, reply_bytes_); }
   [[nodiscard]] bool has_hung_up() const override { return is_readable(setup_.fd()); }
   void kill() override { pair_.stop(); }
+  [[nodiscard]] Path path() const override;
 
  private:
   static constexpr std::size_t kReplyOffset = sizeof(ofl::Header);

@@ -36,6 +36,8 @@ class TcpLink final : public Link {
     return false;
   }
 
+  [[nodiscard]] Path path() const override { return {socket_.mtu_bytes()}; }
+
   Progress send_some(std::size_t max_bytes) override {
     const auto sent = socket_.tls() != nullptr ? encrypt_parts(max_bytes) : send_parts(max_bytes);
     if (!sent) return fail(kClosed);

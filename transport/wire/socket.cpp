@@ -22,6 +22,13 @@ void avoid_pacing(int fd) {
 
 }  // namespace
 
+std::uint32_t Socket::mtu_bytes() const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info.tcpi_pmtu;
+}
+
 void Socket::shut_down() const {
   if (fd_) ::shutdown(fd(), SHUT_RDWR);
 }

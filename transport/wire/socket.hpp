@@ -26,6 +26,9 @@ class Socket {
   /// Any thread may call it. Operations in progress end, and nothing more is sent.
   void shut_down() const;
 
+  /// The path's, as the kernel knows it; 0 if it does not.
+  [[nodiscard]] std::uint32_t mtu_bytes() const;
+
   /// From now on all bytes go through `tls`. False if that is null.
   bool secure(std::unique_ptr<Tls> tls) { return (tls_ = std::move(tls)) != nullptr; }
   /// Null in clear.

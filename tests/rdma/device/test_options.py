@@ -1,6 +1,7 @@
 """The worker's RDMA flags, the endpoint's options and the tools."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -86,6 +87,16 @@ def test_the_tools(worker, command, prefix):
     done = run_tool(tool, f"{prefix}{HOST}:{worker.port}?bind={HOST}", *flags, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout)["endpoint"] == f"{prefix or 'rdma://'}{HOST}:{worker.port}"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_bench_reads_the_devices_path_and_retries(worker, scheme):
+    report = json.loads(run_tool("bench", worker.endpoint(scheme), "--shapes=1x1", "--rounds=3", "--json").stdout)
+    assert (report["transport"], report["port"]) == (scheme, 1)
+    assert report["mtu_bytes"] in (1024, 2048, 4096)
+    counters = os.listdir(f"/sys/class/infiniband/{report['device']}/ports/1/hw_counters")
+    assert {"completer_retry_err", "duplicate_request"} <= set(report["retries"]) < set(counters)
+    assert "sent_pkts" not in report["retries"]
 
 
 def test_more_slots_than_the_device_can_gather_from():
