@@ -19,20 +19,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dsparkd
 from dsparkd.engine import Round
-from dsparkd.torch_drafter import read_spec
 
 DOWNLOAD_TIMEOUT_S = 7200
 MARK = "\033[32m{}\033[0m" if sys.stdout.isatty() else "[{}]"
 
 
 @contextmanager
-def worker(args: argparse.Namespace) -> Iterator[tuple[str, dsparkd.Spec]]:
-    """The endpoint and spec of the worker that was named, or else of one started here."""
+def worker(args: argparse.Namespace) -> Iterator[str]:
+    """The endpoint of the worker that was named, or else of one started here."""
     if args.endpoint:
-        yield args.endpoint, read_spec(args.drafter, window=args.window, num_spec=args.num_spec, max_slots=1)
+        yield args.endpoint
         return
-    command = [sys.executable, "-m", "dsparkd", "serve", "--drafter", f"torch:{args.drafter}", "--device", args.device]
-    command += ["--max-slots", "1", "--window", str(args.window), "--load-timeout-s", str(DOWNLOAD_TIMEOUT_S)]
+    command = [sys.executable, "-m", "dsparkd", "serve", "--max-slots", "1", "--drafter"]
+    if args.drafter == "lookup":
+        command += ["lookup"]
+    else:
+        command += [f"torch:{args.drafter}", "--device", args.device, "--window", str(args.window)]
+        command += ["--load-timeout-s", str(DOWNLOAD_TIMEOUT_S)]
     command += [] if args.num_spec is None else ["--num-spec", str(args.num_spec)]
     # The worker shares this machine with the target, so it must not spin on a core between rounds.
     command += ["--listen", "127.0.0.1:0", "--spin-ms", "0"]
@@ -43,7 +46,7 @@ def worker(args: argparse.Namespace) -> Iterator[tuple[str, dsparkd.Spec]]:
             ready = json.loads(process.stdout.readline() or "{}")
             if not ready.get("ready"):
                 sys.exit("the worker did not start; its log is above")
-            yield f"tcp://127.0.0.1:{ready['port']}", dsparkd.Spec.from_json(ready["spec"])
+            yield f"127.0.0.1:{ready['port']}"
         finally:
             process.terminate()
 
@@ -86,11 +89,12 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("prompts", nargs="*", default=["Write a Python function that merges two sorted lists."])
     parser.add_argument("--held-out", action="store_true", help="answer the held-out prompts of prompts.py instead")
     parser.add_argument("--target", default="Qwen/Qwen3-4B", help="a folder or a Hugging Face id")
-    parser.add_argument("--drafter", default="deepseek-ai/dspark_qwen3_4b_block7", help="a folder or a Hugging Face id")
-    parser.add_argument("--endpoint", help="a worker that serves --drafter; by default one is started here")
+    parser.add_argument("--drafter", default="deepseek-ai/dspark_qwen3_4b_block7", help="the same, or lookup")
+    parser.add_argument("--endpoint", help="a running worker; by default one is started for --drafter")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--window", type=int, default=128, help="the positions that the drafter sees")
+    parser.add_argument("--window", type=int, default=128, help="the positions that a trained drafter sees")
     parser.add_argument("--num-spec", type=int, help="drafts in a round; by default the drafter's block size")
+    parser.add_argument("--drafts", type=int, help="how many of them to verify; by default those that pay")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     return parser.parse_args()
@@ -100,14 +104,13 @@ def main() -> None:
     args = parse_args()
     drafted: list[Round] = []
     alone: list[Round] = []
-    with worker(args) as (endpoint, spec), dsparkd.Client(endpoint, spec, sampled=args.temperature > 0) as client:
+    with worker(args) as endpoint, dsparkd.Client(endpoint, max_slots=1, sampled=args.temperature > 0) as client:
         client.wait_ready(30)
         tokenizer = AutoTokenizer.from_pretrained(args.target)
         dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
         target: Any = AutoModelForCausalLM.from_pretrained(args.target, dtype=dtype)
         target.to(args.device)
-        options = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature}
-        options["drafts"] = spec.geometry.num_spec  # All of them, to show the drafter even where it does not pay.
+        options = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature, "drafts": args.drafts}
         for prompt in HELD_OUT if args.held_out else args.prompts:
             print(f"\n> {prompt}\n")
             chat = [{"role": "user", "content": prompt}]
