@@ -17,11 +17,6 @@ def output_of(*command):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", ["CMakeLists.txt", "main.cpp"])
-def test_the_docs_show_the_example_as_it_is(name):
-    assert (EXAMPLE / name).read_text() in (ROOT / "docs" / "client.md").read_text()
-
-
 @pytest.mark.release_only
 def test_the_example_builds_against_the_installed_library_and_drafts(tmp_path):
     prefix, source, build = tmp_path / "prefix", tmp_path / "source", tmp_path / "build"

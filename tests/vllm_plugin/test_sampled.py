@@ -1,4 +1,4 @@
-"""Sampled drafts keep the target's distribution, also when the drafter's vocabulary is padded further, in two groups."""
+"""Sampled drafts keep the target's distribution, in two groups and with a vocabulary that is padded further."""
 
 import numpy as np
 import pytest
