@@ -1,4 +1,4 @@
-# Each instance but "well" has one trouble, and must raise only the alerts for that.
+# Each instance but "well" and "idle" has one trouble, and must raise only the alerts for that.
 rule_files: [alerts.yml]
 tests:
   - interval: 1m
@@ -14,6 +14,13 @@ tests:
       - {series: 'dsparkd_verified_rounds_total{instance="well"}', values: 0+1000x40}
       - {series: 'dsparkd_engine_connected{instance="well", transport="o1rdma"}', values: 1x40}
       - {series: 'dsparkd_engine_connected{instance="well", transport="tcp"}', values: 0x40}
+      - {series: 'dsparkd_plugin_decode_seconds_total{instance="well"}', values: 0+60x40}
+      - {series: 'dsparkd_plugin_undrafted_seconds_total{instance="well"}', values: 0+90x40}
+      - {series: 'dsparkd_plugin_rounds_total{instance="well", outcome="drafted"}', values: 0+1000x40}
+      - {series: 'dsparkd_plugin_rounds_total{instance="well", outcome="timeout"}', values: 0+10x40}
+      - {series: 'dsparkd_plugin_short_windows_total{instance="well"}', values: 0+50x40}
+      - {series: 'dsparkd_plugin_decode_seconds_total{instance="idle"}', values: 60x40}
+      - {series: 'dsparkd_plugin_undrafted_seconds_total{instance="idle"}', values: 50x40}
 
       - {series: 'up{job="dsparkd", instance="down"}', values: 0x40}
       - {series: 'dsparkd_ready{instance="unready"}', values: 0x40}
@@ -30,6 +37,12 @@ tests:
       - {series: 'dsparkd_verified_rounds_total{instance="rejected"}', values: 0+1000x40}
       - {series: 'dsparkd_engine_connected{instance="tcp", transport="o1tcp"}', values: 1x40}
       - {series: 'dsparkd_takeovers_total{instance="fought over"}', values: 0+60x40}
+      - {series: 'dsparkd_plugin_decode_seconds_total{instance="paused"}', values: 0+60x40}
+      - {series: 'dsparkd_plugin_undrafted_seconds_total{instance="paused"}', values: 0+60x40}
+      - {series: 'dsparkd_plugin_rounds_total{instance="losing", outcome="drafted"}', values: 0+900x40}
+      - {series: 'dsparkd_plugin_rounds_total{instance="losing", outcome="timeout"}', values: 0+100x40}
+      - {series: 'dsparkd_plugin_rounds_total{instance="short", outcome="drafted"}', values: 0+1000x40}
+      - {series: 'dsparkd_plugin_short_windows_total{instance="short"}', values: 0+300x40}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 35m
@@ -44,3 +57,6 @@ tests:
           - {labels: '{alertname="DsparkdNearTheDeadline", instance="slow"}', value: 1}
           - {labels: '{alertname="DsparkdDraftsAreRejected", instance="rejected"}', value: 1}
           - {labels: '{alertname="DsparkdEngineOnTcp", instance="tcp"}', value: 1}
+          - {labels: '{alertname="DsparkdDoesNotPay", instance="paused"}', value: 1}
+          - {labels: '{alertname="DsparkdRoundsAreLost", instance="losing"}', value: 1}
+          - {labels: '{alertname="DsparkdWindowsAreShort", instance="short"}', value: 1}

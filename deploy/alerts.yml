@@ -71,3 +71,33 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The engine is connected over TCP and not RDMA.
+
+  # These read the engines' own /metrics, under any job.
+  - name: dsparkd-plugin
+    rules:
+      # While drafting is paused because it loses, the gain is about 1.
+      - alert: DsparkdDoesNotPay
+        expr: >-
+          rate(dsparkd_plugin_undrafted_seconds_total[15m]) < 1.05 * rate(dsparkd_plugin_decode_seconds_total[15m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The engine is under 5 % faster than it would be with no drafter. See its accepted length and its wait.
+
+      - alert: DsparkdRoundsAreLost
+        expr: >-
+          sum without (outcome) (rate(dsparkd_plugin_rounds_total{outcome=~"disconnected|disabled|timeout|breaker_open|worker_error|bad_reply"}[5m]))
+          > 0.05 * sum without (outcome) (rate(dsparkd_plugin_rounds_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over one round in twenty gets no answer from the worker. The engine's log says why.
+
+      - alert: DsparkdWindowsAreShort
+        expr: >-
+          rate(dsparkd_plugin_short_windows_total[15m])
+          > ignoring (outcome) 0.2 * rate(dsparkd_plugin_rounds_total{outcome="drafted"}[15m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over one round in five is drafted from part of its window. Raise row_cache_mib.

@@ -22,8 +22,8 @@ struct ClientOptions {
   Spec spec;
   Mode mode = Mode::greedy;
   bool want_margins = false;
-  /// Shown in the worker's log.
-  std::string name = "dsparkd-client";
+  /// Shown in the worker's log and metrics. Empty for HOST:PID.
+  std::string name = {};
   std::chrono::microseconds deadline{50'000};
   /// For rounds that prefill or resync, which are cut to fit it. If it is shorter than `deadline`, that one counts.
   std::chrono::microseconds bulk_deadline{500'000};

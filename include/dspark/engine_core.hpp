@@ -120,6 +120,13 @@ struct EngineFigures {
   std::uint64_t verified_rounds = 0;
   std::uint64_t verified_drafts = 0;
   std::uint64_t accepted_drafts = 0;
+  /// The same drafts by their position in a round. Fillers are not counted.
+  std::array<std::uint64_t, UINT8_MAX> verified_by_position{};
+  std::array<std::uint64_t, UINT8_MAX> accepted_by_position{};
+  /// What the steps that decoded took, and an estimate of what their tokens would have taken with no drafter. The
+  /// second over the first is the gain.
+  std::chrono::nanoseconds decode_time{};
+  std::chrono::nanoseconds undrafted_time{};
   /// How often and how long the engine's thread waited for the worker.
   std::uint64_t waits = 0;
   std::chrono::nanoseconds total_wait{};

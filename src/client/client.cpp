@@ -1,5 +1,7 @@
 #include "dspark/client.hpp"
 
+#include <climits>
+
 #include "base/allowance.hpp"
 #include "base/fork_guard.hpp"
 #include "client/background_thread.hpp"
@@ -23,7 +25,15 @@ void require_deadlines(microseconds deadline, microseconds bulk_deadline) {
   require_time("bulk_deadline", bulk_deadline, {});
 }
 
-const ClientOptions& validated(const ClientOptions& options) {
+/// A host's name loses its front if it is too long, since those of a fleet differ at the end.
+std::string host_and_pid() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  ::gethostname(host.data(), host.size());
+  const std::string name = fmt::format("{}:{}", unpadded(host), ::getpid());
+  return name.substr(name.size() - std::min(name.size(), protocol::Hello{}.name.size()));
+}
+
+ClientOptions completed(ClientOptions options) {
   if (!options.ask_for_spec) options.spec.geometry.validate();
   require_deadlines(options.deadline, options.bulk_deadline);
   require_time("connect_timeout", options.connect_timeout, microseconds{1});
@@ -33,6 +43,7 @@ const ClientOptions& validated(const ClientOptions& options) {
   if (options.mode == Mode::sampled && options.want_margins) {
     throw ConfigError("a sampled session has no margins; turn want_margins off");
   }
+  if (options.name.empty()) options.name = host_and_pid();
   return options;
 }
 
@@ -101,7 +112,7 @@ struct Client::Parts {
   std::optional<client::Driver> driver;
 };
 
-Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(validated(options))) {}
+Client::Client(const ClientOptions& options) : parts_(std::make_unique<Parts>(completed(options))) {}
 
 // A forked copy has none of the threads, and shares the rows and the connection with its parent.
 Client::~Client() {

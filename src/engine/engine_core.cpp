@@ -97,16 +97,19 @@ class EngineCore::Parts {
     stored_ = plan.number;
 
     unasked_ = 0;
-    bool continues = false;
-    for (std::size_t i = 0; i < step.requests.size(); ++i) {
-      continues |= requests_[step.requests[i]].is_decoding;
-      take_pass(plan, step, i, can_ask && has_worker_);
-    }
+    const engine::Progress progress = progress_of(step);
+    for (std::size_t i = 0; i < step.requests.size(); ++i) take_pass(plan, step, i, can_ask && has_worker_);
     if (!has_worker_) return;
     if (can_ask) rounds.begin(unasked_, spec_->geometry.window);
-    policy.step_ran({static_cast<std::uint32_t>(step.requests.size()), static_cast<std::uint32_t>(step.tokens.size()),
-                     step.target_time, continues, ended_at},
-                    decoding_);
+    const engine::StepTime time{static_cast<std::uint32_t>(step.requests.size()),
+                                static_cast<std::uint32_t>(step.tokens.size()), step.target_time,
+                                progress.decoding_requests > 0, ended_at};
+    if (std::exchange(timed_, plan.number) + 1 == plan.number) {
+      const engine::Gain gain = policy.gain_of(time, progress, decoding_);
+      figures.decode_time += gain.taken;
+      figures.undrafted_time += gain.undrafted;
+    }
+    policy.step_ran(time, decoding_);
   }
 
   void collect(std::span<const std::int64_t> requests) {
@@ -174,6 +177,26 @@ class EngineCore::Parts {
     }
   }
 
+  [[nodiscard]] engine::Progress progress_of(const TargetStep& step) const {
+    engine::Progress progress;
+    for (std::size_t i = 0; i < step.requests.size(); ++i) {
+      const Pass pass = Pass::of(step, i);
+      if (!requests_[pass.request].is_decoding) continue;
+      ++progress.decoding_requests;
+      progress.tokens_run += pass.token_count;
+      progress.tokens_kept += pass.kept.size();
+    }
+    return progress;
+  }
+
+  void count_verdicts(std::uint32_t verified, std::uint32_t accepted) {
+    figures.verified_rounds += verified > 0 ? 1 : 0;
+    figures.verified_drafts += verified;
+    figures.accepted_drafts += accepted;
+    for (std::uint32_t place = 0; place < verified; ++place) ++figures.verified_by_position[place];
+    for (std::uint32_t place = 0; place < accepted; ++place) ++figures.accepted_by_position[place];
+  }
+
   /// Counts what the target made of one request's drafts, and asks for its next if there is a use for them.
   void take_pass(const StepPlan& plan, const TargetStep& step, std::size_t index, bool can_ask) {
     const Pass pass = Pass::of(step, index);
@@ -182,9 +205,7 @@ class EngineCore::Parts {
     request.is_decoding |= pass.anchor.has_value();
     decoding_ += is_new && request.is_decoding ? 1 : 0;
     const std::uint32_t verified = proposals.judge(pass);
-    figures.verified_rounds += verified > 0 ? 1 : 0;
-    figures.verified_drafts += verified;
-    figures.accepted_drafts += std::min(pass.kept.size() - 1, verified);
+    count_verdicts(verified, std::min(pass.kept.size() - 1, verified));
 
     const std::uint32_t wants_drafts = pass.anchor ? 1 : 0;
     const std::optional<Use> use = can_ask ? use_of_drafts(plan, request) : std::nullopt;
@@ -227,9 +248,10 @@ class EngineCore::Parts {
   bool has_worker_ = false;
   std::uint64_t steps_without_worker_ = 0;
   std::uint32_t format_number_ = 0;
-  /// The numbers of the last plan, and of the last whose rows were stored.
+  /// The numbers of the last plan, of the last whose rows were stored, and of the last that the policy was told of.
   std::uint64_t planned_ = 0;
   std::uint64_t stored_ = 0;
+  std::uint64_t timed_ = 0;
   std::vector<Request> requests_;
   /// How many of them are past their prefill.
   std::uint32_t decoding_ = 0;

@@ -28,6 +28,11 @@ class Policy {
 
   /// `decoding` counts the engine's requests that are past their prefill, in this step or not.
   void step_ran(const StepTime& step, std::uint32_t decoding);
+  /// Ask before `step_ran`, and only for a step that directly follows the last one.
+  [[nodiscard]] Gain gain_of(const StepTime& step, const Progress& progress, std::uint32_t decoding) const {
+    const std::uint32_t others = cadence_ == Cadence::two_groups ? decoding : 0;
+    return timing_.gain_of(step, progress, std::max(progress.decoding_requests, others));
+  }
   /// For a round that reached the worker. `requests` wanted drafts and could have had them, and `offers` got some.
   void round_ended(std::span<const Offer> offers, std::uint32_t requests, Duration time);
   /// For a round that did not, because the client's breaker is open.

@@ -26,12 +26,12 @@ void Timing::step_ran(const StepTime& step, Cadence cadence) {
   const double expected_s = with_wait_s(cadence, step.requests, target_s);
   std::optional<double>& current = overhead_s_.at(static_cast<std::size_t>(cadence));
   const double before_s = current.value_or(0);
-  const double overhead_s =
+  const double mean_s =
       before_s + std::clamp(interval_s - expected_s - before_s, -expected_s, expected_s) / kOverheadMemory;
-  current = overhead_s;
+  current = mean_s;
   // Otherwise one bad spell would rule a cadence out for good.
   for (std::optional<double>& other : overhead_s_) {
-    if (other) *other += (overhead_s - *other) / kUnusedOverheadMemory;
+    if (other) *other += (mean_s - *other) / kUnusedOverheadMemory;
   }
 }
 
@@ -48,10 +48,27 @@ double Timing::with_wait_s(Cadence cadence, double requests, double target_s) co
   return cadence == Cadence::one_group ? target_s + round_s : std::max(target_s, round_s);
 }
 
-double Timing::period_s(Cadence cadence, double requests, double tokens) const {
+double Timing::overhead_s(Cadence cadence) const {
   const double current_s = overhead_s_.at(static_cast<std::size_t>(cadence_)).value_or(0);
-  const double overhead_s = overhead_s_.at(static_cast<std::size_t>(cadence)).value_or(current_s);
-  return with_wait_s(cadence, requests, target_.seconds(requests, tokens)) + std::max(overhead_s, 0.0);
+  return std::max(overhead_s_.at(static_cast<std::size_t>(cadence)).value_or(current_s), 0.0);
+}
+
+double Timing::period_s(Cadence cadence, double requests, double tokens) const {
+  return with_wait_s(cadence, requests, target_.seconds(requests, tokens)) + overhead_s(cadence);
+}
+
+Gain Timing::gain_of(const StepTime& step, const Progress& progress, std::uint32_t batch) const {
+  if (!target_.is_known() || step.target_time <= Duration{} || progress.decoding_requests == 0) return {};
+  const double plain_steps = static_cast<double>(progress.tokens_kept) / batch;
+  const double plain_step_s = target_.seconds(batch, batch);
+  const double prompts_s =
+      target_.seconds(batch + step.requests - progress.decoding_requests, batch + step.tokens - progress.tokens_run) -
+      plain_step_s;
+  // Whatever slowed the target in this step would have done so with no drafter too.
+  const double slowdown = in_seconds(step.target_time) / target_.seconds(step.requests, step.tokens);
+  const std::chrono::duration<double> undrafted(slowdown * (plain_steps * plain_step_s + prompts_s) +
+                                                plain_steps * overhead_s(Cadence::no_drafts));
+  return {step.ended_at - last_ended_at_, std::chrono::round<Duration>(undrafted)};
 }
 
 }  // namespace dspark::engine

@@ -4,7 +4,6 @@
 
 #include "base/text.hpp"
 #include "transport/medium.hpp"
-#include "worker/stats.hpp"
 
 namespace dspark::ops {
 namespace {
@@ -59,6 +58,8 @@ std::string each_engine(const worker::Figures& figures) {
   std::string late = heading("engine_late_rounds_total", "counter", "Those of them answered after their deadline.");
   std::string shed =
       heading("engine_shed_rounds_total", "counter", "Those in which there was no time for some drafts.");
+  std::string verified = heading("engine_verified_rounds_total", "counter", "Their rounds that verified drafts.");
+  std::string accepted = heading("engine_accepted_drafts_total", "counter", "The drafts that those accepted.");
   for (std::size_t place = 0; place < figures.engines.size(); ++place) {
     const worker::EngineFigures& engine = figures.engines[place];
     if (engine.slots.get() == 0) continue;
@@ -68,9 +69,11 @@ std::string each_engine(const worker::Figures& figures) {
     steps += fmt::format("dsparkd_engine_steps_total{} {}\n", labels, engine.steps.get());
     late += fmt::format("dsparkd_engine_late_rounds_total{} {}\n", labels, engine.late_rounds.get());
     shed += fmt::format("dsparkd_engine_shed_rounds_total{} {}\n", labels, engine.shed_rounds.get());
+    verified += fmt::format("dsparkd_engine_verified_rounds_total{} {}\n", labels, engine.verified_rounds.get());
+    accepted += fmt::format("dsparkd_engine_accepted_drafts_total{} {}\n", labels, engine.accepted_drafts.get());
   }
   return single("max_engines", "gauge", "The engines that it has places for.", figures.engines.size()) + slots + up +
-         steps + late + shed;
+         steps + late + shed + verified + accepted;
 }
 
 std::string accepted_length(const worker::Counters& counters) {
@@ -90,9 +93,16 @@ std::string each_position(const worker::Counters& counters) {
   return verified + accepted;
 }
 
-std::string drafters_own(std::string_view drafter_json) {
+std::string info(const Identity& identity, const nlohmann::json& drafter_figures) {
+  // The native drafter calls it the one, and the PyTorch drafter the other.
+  const nlohmann::json weights = drafter_figures.value("weights", drafter_figures.value("dtype", nlohmann::json()));
+  return heading("info", "gauge", "The program's version, and the identity and format of the drafter's weights.") +
+         fmt::format("dsparkd_info{{version=\"{}\",identity=\"{}\",weights=\"{}\"}} 1\n", DSPARK_VERSION,
+                     to_hex(identity), weights.is_string() ? label_value(weights.get<std::string>()) : "");
+}
+
+std::string drafters_own(const nlohmann::json& figures) {
   std::string text = heading("drafter_figure", "gauge", "A number that the drafter reports, up to 5 s old.");
-  const nlohmann::json figures = worker::drafter_figures(drafter_json);
   for (const auto& [name, value] : figures.items()) {
     if (!value.is_number() && !value.is_boolean()) continue;
     text += fmt::format("dsparkd_drafter_figure{{name=\"{}\"}} {}\n", label_value(name),
@@ -105,7 +115,8 @@ std::string drafters_own(std::string_view drafter_json) {
 
 }  // namespace
 
-std::string render_metrics(const worker::Figures& figures, bool ready, std::string_view drafter_json) {
+std::string render_metrics(const worker::Figures& figures, bool ready, const worker::DrafterReport& drafter) {
+  const nlohmann::json drafter_figures = worker::drafter_figures(drafter.json);
   std::string failures = heading("failures_total", "counter", "Refused messages and failed entries.");
   std::string totals;
   for_each_counter(figures, [&](const std::string& name, std::uint64_t count, bool is_failure) {
@@ -117,7 +128,8 @@ std::string render_metrics(const worker::Figures& figures, bool ready, std::stri
   });
   return failures + single("ready", "gauge", "1 if /readyz answers 200.", ready ? 1 : 0) +
          step_times(figures.worker_us) + engine_transport(figures) + each_engine(figures) +
-         accepted_length(figures.counters) + each_position(figures.counters) + drafters_own(drafter_json) + totals;
+         accepted_length(figures.counters) + each_position(figures.counters) + info(drafter.identity, drafter_figures) +
+         drafters_own(drafter_figures) + totals;
 }
 
 }  // namespace dspark::ops

@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "worker/figures.hpp"
+#include "worker/stats.hpp"
 
 namespace dspark::ops {
 
 /// The figures in Prometheus's text format.
-std::string render_metrics(const worker::Figures& figures, bool ready, std::string_view drafter_json);
+std::string render_metrics(const worker::Figures& figures, bool ready, const worker::DrafterReport& drafter);
 
 }  // namespace dspark::ops

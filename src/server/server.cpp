@@ -48,7 +48,8 @@ struct Server::Parts {
       return trouble.empty() ? ops::Page{.text = "ok\n"} : ops::Page{"503 Service Unavailable", trouble + '\n'};
     };
     if (path == "/metrics")
-      return {.text = ops::render_metrics(figures, unreadiness().empty(), worker->dispatcher().stats().drafter_json())};
+      return {.text =
+                  ops::render_metrics(figures, unreadiness().empty(), worker->dispatcher().stats().drafter_report())};
     if (path == "/healthz") return verdict(health.permanent_failure());
     if (path == "/readyz") return verdict(unreadiness());
     return {"404 Not Found", "there are /metrics, /healthz and /readyz\n"};

@@ -116,7 +116,7 @@ void Dispatcher::fetch_drafter_stats() {
   std::string json;
   restarts_.look(clock_());
   if (!drafter_.call(clock_(), [&](Drafter& drafter) { json = drafter.stats(); })) drafter_.check_health();
-  stats_.set_drafter_json(std::move(json));
+  stats_.set_drafter_report({sessions_.offer().spec.identity, std::move(json)});
 }
 
 }  // namespace dspark::worker

@@ -55,6 +55,8 @@ class EngineFigures {
   Counter steps;
   /// Steps answered after their deadline, and those in which a decoding request got no drafts for want of time.
   Counter late_rounds, shed_rounds;
+  /// As its decode entries report them.
+  Counter verified_rounds, accepted_drafts;
 
   void set_name(const Name& name) {
     for (std::size_t i = 0; i < name_.size(); ++i) name_[i].set(std::bit_cast<Words>(name)[i]);

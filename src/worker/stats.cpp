@@ -10,19 +10,19 @@ json drafter_figures(std::string_view drafter_json) {
   return parsed.is_object() ? parsed : json::object();
 }
 
-void Stats::set_drafter_json(std::string text) {
-  if (text == drafter_json_) return;
+void Stats::set_drafter_report(DrafterReport report) {
+  if (report == drafter_report_) return;
   const std::lock_guard lock(mutex_);
-  drafter_json_.swap(text);
+  std::swap(drafter_report_, report);
 }
 
-std::string Stats::drafter_json() {
+DrafterReport Stats::drafter_report() {
   const std::lock_guard lock(mutex_);
-  return drafter_json_;
+  return drafter_report_;
 }
 
 std::size_t Stats::write_reply(std::uint32_t session, MutableBytes body) const {
-  std::string text = render(drafter_json_, session);
+  std::string text = render(drafter_report_.json, session);
   if (text.size() > body.size()) text = render({}, session);
   copy_bytes(std::as_bytes(std::span(text)), body);
   return text.size();

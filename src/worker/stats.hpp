@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/clock.hpp"
+#include "dspark/spec.hpp"
 #include "worker/figures.hpp"
 
 namespace dspark::worker {
@@ -12,7 +13,16 @@ namespace dspark::worker {
 /// Empty unless the text is a JSON object of at most 16 KiB.
 nlohmann::json drafter_figures(std::string_view drafter_json);
 
-/// Renders STATS, and keeps a copy of the drafter's figures, which only the data thread may ask the drafter for.
+/// What can change when the drafter restarts, and only the data thread may ask for.
+struct DrafterReport {
+  Identity identity{};
+  /// Its own figures.
+  std::string json;
+
+  bool operator==(const DrafterReport&) const = default;
+};
+
+/// Renders STATS, and keeps a copy of the drafter's report for other threads.
 class Stats {
  public:
   Stats(const Figures& figures, std::string name) : figures_(&figures), name_(std::move(name)) {}
@@ -20,15 +30,15 @@ class Stats {
   // For the data thread.
   /// True once after each `want_drafter_json`.
   bool take_want() { return wanted_.load(std::memory_order_relaxed) && wanted_.exchange(false); }
-  void set_drafter_json(std::string text);
+  void set_drafter_report(DrafterReport report);
   /// Writes the body of the reply to a session's STATS, and gives its length.
   std::size_t write_reply(std::uint32_t session, MutableBytes body) const;
 
   // For any thread.
   void want_drafter_json() { wanted_ = true; }
-  [[nodiscard]] std::string drafter_json();
+  [[nodiscard]] DrafterReport drafter_report();
   /// Whoever knows a session's id can draft from its rows, so this has none.
-  [[nodiscard]] std::string render() { return render(drafter_json(), nullptr); }
+  [[nodiscard]] std::string render() { return render(drafter_report().json, nullptr); }
 
  private:
   /// The drafter's keys never replace the worker's.
@@ -39,7 +49,7 @@ class Stats {
   Time started_ = Clock::now();
   std::atomic<bool> wanted_{true};
   std::mutex mutex_;
-  std::string drafter_json_;
+  DrafterReport drafter_report_;
 };
 
 }  // namespace dspark::worker

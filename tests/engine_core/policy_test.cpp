@@ -43,6 +43,7 @@ struct Totals {
   double ms = 0;
   double written = 0;
   double run = 0;
+  double undrafted_ms = 0;
   std::map<Cadence, int> steps;
   std::map<std::uint32_t, int> widths;
 
@@ -102,16 +103,20 @@ class Simulation {
       draft(std::min(requests, Policy::kProbedRequests));
     }
     std::uint32_t tokens = requests;
+    std::uint32_t kept = requests;
     for (std::size_t i = 0; i < offers_.size(); ++i) {
       tokens += std::max(offers_[i].count, width);
-      totals.written += verify(i, offers_[i].count);
+      kept += verify(i, offers_[i].count);
     }
     const double target_ms = noisy(world.target_ms(requests, tokens));
     const double period_ms = cadence == Cadence::two_groups ? std::max(target_ms, round_ms) : target_ms + round_ms;
     now_ += from_ms(period_ms);
-    policy_.step_ran({requests, tokens, from_ms(target_ms), true, now_}, world.requests);
+    const StepTime time{requests, tokens, from_ms(target_ms), true, now_};
+    const Gain gain = policy_.gain_of(time, {requests, tokens, kept}, world.requests);
+    policy_.step_ran(time, world.requests);
+    totals.undrafted_ms += std::chrono::duration<double, std::milli>(gain.undrafted).count();
     totals.ms += period_ms;
-    totals.written += requests;
+    totals.written += kept;
     totals.run += tokens;
     ++totals.steps[cadence];
     ++totals.widths[tokens % requests == 0 ? tokens / requests - 1 : UINT32_MAX];
@@ -141,6 +146,17 @@ double best_fixed_rate(const World& world, std::uint32_t groups, double chance =
 
 class AtSize : public testing::TestWithParam<std::uint32_t> {};
 INSTANTIATE_TEST_SUITE_P(Policy, AtSize, testing::Values(1, 8, 32, 64, 128, 256));
+
+TEST_P(AtSize, TheEstimatedGainIsNearTheTrueOne) {
+  for (const World& world :
+       {World{GetParam()}, World{GetParam(), experts_ms}, World{.requests = GetParam(), .draft = useless}}) {
+    Simulation simulation(world);
+    simulation.run(200);
+    const Totals totals = simulation.run(3000);
+    const double true_gain = totals.rate() / plain_rate(world);
+    EXPECT_NEAR(totals.undrafted_ms / totals.ms, true_gain, 0.1 * true_gain);
+  }
+}
 
 TEST_P(AtSize, ItFindsTheBestGroupsAndNumberOfDrafts) {
   const World world{GetParam()};

@@ -72,7 +72,9 @@ def test_the_api_server_takes_the_manifests(kubectl):
     assert service["selector"] == stored("pdb/dsparkd-pool")["selector"]["matchLabels"] == labels
 
 
-def test_every_query_of_the_dashboard_gives_a_number(tmp_path):
+def test_every_query_of_the_dashboard_about_workers_gives_a_number(tmp_path):
+    """tests/vllm_plugin/test_monitoring.py has those about engines too."""
+
     def has_numbers(expression):
         query = urllib.parse.quote(expression.replace("$__rate_interval", "10s"))
         with suppress(ConnectionError, json.JSONDecodeError):
@@ -102,8 +104,5 @@ def test_every_query_of_the_dashboard_gives_a_number(tmp_path):
         for engine in engines:
             threads.submit(engine.run, 0.01, stop)
         for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]:
-            eventually(lambda: has_numbers(panel["targets"][0]["expr"]))  # noqa: B023
-
-
-def test_the_alert_rules_pass_their_own_tests():
-    subprocess.run([TOOLS.parent / "usr/bin/promtool", "test", "rules", DEPLOY / "alerts.test.yml"], check=True)
+            if "dsparkd_plugin_" not in (expression := panel["targets"][0]["expr"]):
+                eventually(lambda: has_numbers(expression))

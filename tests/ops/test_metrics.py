@@ -5,7 +5,7 @@ import pytest
 from support import process, wire
 from support.monitor import METRICS, get, scrape
 from support.streams import dial
-from support.worker import PATIENCE_S, ROOT, Worker, eventually, run
+from support.worker import DATA, PATIENCE_S, ROOT, Worker, eventually, run
 
 
 @pytest.fixture
@@ -56,6 +56,28 @@ def test_accepted_length_is_the_mean_of_the_rounds_that_verified_drafts(worker, 
     for kind, counts in {"verified": [3, 3, 2, 2], "accepted": [2, 1, 1, 0]}.items():
         assert stats[f"{kind}_by_position"] == counts
         assert [samples[f'dsparkd_position_{kind}_total{{position="{at}"}}'] for at in range(1, 5)] == counts
+
+
+def test_each_engine_has_its_own_acceptance():
+    with (
+        Worker(*METRICS, "--max-engines=2", "--max-slots=8") as worker,
+        worker.session() as one,
+        worker.session() as two,
+    ):
+        for engine, rows in ((one, 1), (two, 4)):
+            engine.step([wire.Entry(0, 1, 0, 8, 8)])
+            engine.step([wire.Entry(0, 1, 8, rows, 8 + rows, k_window=4)])
+        samples = scrape(worker.ready["metrics_port"])
+    for series, counts in {"verified_rounds": [1, 1], "accepted_drafts": [0, 3]}.items():
+        assert [count for name, count in samples.items() if name.startswith(f"dsparkd_engine_{series}")] == counts
+
+
+def test_it_names_its_version_and_its_weights():
+    checkpoint = f"--drafter=dspark:{DATA / 'checkpoints' / 'zlab_llama3'}"
+    with Worker(*METRICS, checkpoint, "--weights=int8", geometry=None) as worker:
+        samples = scrape(worker.ready["metrics_port"])
+    version, identity = run("--version").stdout.split()[1], worker.ready["spec"]["identity"]
+    assert samples[f'dsparkd_info{{version="{version}",identity="{identity}",weights="int8"}}'] == 1
 
 
 def test_the_histogram_is_cumulative_and_in_seconds():
@@ -139,7 +161,7 @@ def test_a_clients_name_stays_text(worker, port):
 
 def test_the_alert_rules_use_only_what_is_exported(port):
     rules, exported = (ROOT / "deploy" / "alerts.yml").read_text(), get(port, "/metrics")[1]
-    names = set(re.findall(r"dsparkd_\w+", rules))
+    names = set(re.findall(r"dsparkd_(?!plugin_)\w+", rules))
     assert names
     assert names <= set(re.findall(r"^\w+", exported, re.MULTILINE))
     for label, values in re.findall(r'(reason|transport)[=!]~"(.*?)"', rules):

@@ -40,7 +40,8 @@ class Worker:
         command = [sys.executable, "-m", "dsparkd", "serve", f"--listen=127.0.0.1:{self.port}", "--spin-ms=0"]
         command += ["--step-timeout-ms=600000", "--log-level=warn", *map(str, self._flags)]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, **self._environment})
-        self.port = json.loads(self._process.stdout.readline())["port"]
+        self.ready = json.loads(self._process.stdout.readline())
+        self.port = self.ready["port"]
         self.endpoint = f"127.0.0.1:{self.port}"
 
     def kill(self):
@@ -55,7 +56,7 @@ class Worker:
 
 
 class Oracle(Worker):
-    def __init__(self, folder, model=SMOL, taps=TAPS, max_slots=4, tolerance=0.01, vocab_size=None):
+    def __init__(self, folder, model=SMOL, taps=TAPS, max_slots=4, tolerance=0.01, vocab_size=None, flags=()):
         self.folder, self._taps, self._taught = folder, taps, 0
         self._target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         config = self._target.config
@@ -64,6 +65,7 @@ class Oracle(Worker):
             *(f"--hidden={config.hidden_size}", f"--taps={','.join(map(str, taps))}", "--noise-token=0"),
             *(f"--vocab-size={vocab_size or config.vocab_size}", f"--window={WINDOW}", f"--num-spec={NUM_SPEC}"),
             f"--max-slots={max_slots}",
+            *flags,
             ORACLE_FOLDER=str(folder),
             ORACLE_TOLERANCE=str(tolerance),
         )

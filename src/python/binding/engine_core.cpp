@@ -124,9 +124,14 @@ nb::tuple take_figures(EngineCore& core) {
   const EngineFigures figures = core.figures();
   core.reset_figures();
   const auto ms = [](std::chrono::duration<double, std::milli> time) { return time.count(); };
+  const auto up_to_first_zero = [](const auto& counts) {
+    return std::vector(counts.begin(), std::ranges::find(counts, 0U));
+  };
   return nb::make_tuple(figures.outcomes, figures.no_slot, figures.out_of_range, figures.paused, figures.short_windows,
                         figures.verified_rounds, figures.verified_drafts, figures.accepted_drafts, figures.waits,
-                        ms(figures.total_wait), ms(figures.longest_wait));
+                        ms(figures.total_wait), ms(figures.longest_wait),
+                        up_to_first_zero(figures.verified_by_position), up_to_first_zero(figures.accepted_by_position),
+                        ms(figures.decode_time), ms(figures.undrafted_time));
 }
 
 nb::tuple memory_shares(const EngineCore& core) {

@@ -120,7 +120,7 @@ class Client:
         sampled: bool = False,
         want_margins: bool = False,
         max_model_len: int | None = None,
-        name: str = "dsparkd-client",
+        name: str = "",
         deadline_ms: float = 50,
         bulk_deadline_ms: float = 500,
         connect_timeout_ms: float = 1000,

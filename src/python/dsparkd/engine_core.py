@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +19,8 @@ from dsparkd.spec import SUPPORT_SIZE
 __all__ = ["EngineCore", "Figures", "MemoryShares", "Proposals", "StepPlan", "TargetStep"]
 
 MIB = 1 << 20
+# The outcomes of rounds that the client was not asked.
+UNASKED = ("no_slot", "out_of_range", "paused")
 FAILURES = ("disconnected", "timeout", "breaker_open", "worker_error", "bad_reply")
 
 
@@ -71,7 +74,7 @@ class MemoryShares(NamedTuple):
 class Figures(NamedTuple):
     """A round is one request's part of one step."""
 
-    # The client's outcomes, and "no_slot", "out_of_range" and "paused" for rounds that it was not asked.
+    # By the client's outcomes, and those in `UNASKED`.
     outcomes: Counter[str]
     # Drafted rounds whose window had fewer rows than the request has positions for.
     short_windows: int
@@ -82,6 +85,23 @@ class Figures(NamedTuple):
     waits: int
     total_wait_ms: float
     longest_wait_ms: float
+    # The same drafts by their position in a round, up to the last that has any.
+    verified_by_position: list[int]
+    accepted_by_position: list[int]
+    # What the steps that decoded took, and an estimate of what their tokens would have taken with no drafter.
+    decode_ms: float
+    undrafted_ms: float
+
+    @classmethod
+    def none(cls) -> Figures:
+        return cls(Counter(), 0, 0, 0, 0, 0, 0, 0, [], [], 0, 0)
+
+    def plus(self, later: Figures) -> Figures:
+        def add(first: Any, second: Any) -> Any:
+            return list(map(sum, zip_longest(first, second, fillvalue=0))) if type(first) is list else first + second
+
+        longest_wait_ms = max(self.longest_wait_ms, later.longest_wait_ms)
+        return Figures._make(map(add, self, later))._replace(longest_wait_ms=longest_wait_ms)
 
     def line(self, status: ClientStatus) -> str:
         """For an engine's log."""
@@ -93,6 +113,8 @@ class Figures(NamedTuple):
             parts.append(f"drafts verified: {self.verified_drafts / self.verified_rounds:.1f} a round")
         if self.waits:
             parts.append(f"wait: {self.total_wait_ms / self.waits:.1f} ms a step, {self.longest_wait_ms:.1f} at most")
+        if self.decode_ms:
+            parts.append(f"gain: about {self.undrafted_ms / self.decode_ms:.2f}x")
         if any(self.outcomes[outcome] for outcome in FAILURES) and status.last_failure:
             parts.append(f"last failure: {status.last_failure}")
         if not status.connected:
@@ -143,6 +165,7 @@ class EngineCore:
             groups=groups,
             graph_requests=list(graph_requests),
         )
+        self._total = self._untaken = Figures.none()
 
     def add_request(
         self, request: int, prefill_tokens: int, kv_blocks: ArrayLike = (), *, is_seeded: bool = False
@@ -194,9 +217,17 @@ class EngineCore:
 
     def take_figures(self) -> Figures:
         """Since the last call."""
+        self.total_figures()
+        figures, self._untaken = self._untaken, Figures.none()
+        return figures
+
+    def total_figures(self) -> Figures:
+        """Since the start."""
         outcomes, no_slot, out_of_range, paused, *rest = self._core.take_figures()
-        unasked = {"no_slot": no_slot, "out_of_range": out_of_range, "paused": paused}
-        return Figures(+Counter(dict(zip(OUTCOMES, outcomes, strict=True)) | unasked), *rest)
+        counts = zip((*OUTCOMES, *UNASKED), (*outcomes, no_slot, out_of_range, paused), strict=True)
+        new = Figures(+Counter(dict(counts)), *rest)
+        self._total, self._untaken = self._total.plus(new), self._untaken.plus(new)
+        return self._total
 
     def memory(self) -> MemoryShares:
         return MemoryShares(*self._core.memory())

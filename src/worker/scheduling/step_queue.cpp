@@ -53,6 +53,8 @@ void StepQueue::add(Engine& engine, const Request& request, const protocol::Slot
   caller.pooled = protocol::is_pooled(session.extensions);
   engine.in_step = true;
   engine.figures->steps.add();
+  engine.figures->verified_rounds.add(machine.verdicts().verified_rounds);
+  engine.figures->accepted_drafts.add(machine.verdicts().accepted_drafts);
   job.threw = !reset(reset_slots, received);
   if (job.threw) parts_.health->step_ended(DrafterHealth::StepResult::threw);
   scheduler_.add(job, company());

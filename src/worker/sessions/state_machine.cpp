@@ -136,6 +136,7 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   const std::uint64_t step_id = sampled && session_->has(protocol::kSeededDraws) ? 0 : step_.head.step_id;
   batch_ = {.step_id = step_id, .want_margins = margins, .rows = step_.rows, .format = session_->format};
   awaited_ = {};
+  verdicts_ = {};
   std::uint32_t first_row = 0;
   for (std::size_t i = 0; i < step_.size(); ++i) {
     const protocol::StepEntry& entry = step_.entries[i];
@@ -172,6 +173,8 @@ FrameStatus StateMachine::begin_step(Bytes body, Begun& begun) {
   } else if (entry.verified > 0 && entry.row_count > 0 && entry.row_count - 1 <= entry.verified) {
     counters_->verified.add(entry.verified);
     counters_->accepted.add(entry.row_count - 1);
+    ++verdicts_.verified_rounds;
+    verdicts_.accepted_drafts += entry.row_count - 1;
   }
 
   const auto range = entry.row_count > 0

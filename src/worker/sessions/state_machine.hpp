@@ -41,6 +41,11 @@ class StateMachine {
     std::uint32_t work_us = 0;
     std::uint32_t total_us = 0;
   };
+  /// What a step's decode entries report on the round before.
+  struct Verdicts {
+    std::uint32_t verified_rounds = 0;
+    std::uint32_t accepted_drafts = 0;
+  };
   struct Finished {
     std::size_t reply_bytes = 0;
     /// The slots whose entries failed, which the drafter must forget, and why the last of them did.
@@ -91,6 +96,7 @@ class StateMachine {
   }
   /// The last STEP that was well formed.
   [[nodiscard]] const protocol::StepRequest& step() const { return step_; }
+  [[nodiscard]] const Verdicts& verdicts() const { return verdicts_; }
 
  private:
   struct Slot {
@@ -127,6 +133,7 @@ class StateMachine {
   protocol::Header request_;
   protocol::StepRequest step_;
   protocol::StepReply reply_;
+  Verdicts verdicts_;
   Batch batch_;
   protocol::SlotSet awaited_;
   std::array<Entry, kMaxExtendedSlots> batch_entries_;

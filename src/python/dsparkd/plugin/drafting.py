@@ -19,17 +19,27 @@ from dsparkd.engine_core import MIB, EngineCore, Proposals, StepPlan
 from dsparkd.plugin import log
 from dsparkd.plugin.drafts_file import DraftsFile
 from dsparkd.plugin.guard import Guard
+from dsparkd.plugin.metrics import Metrics
 from dsparkd.plugin.transfer import DeviceStep, HostCopy
 
 
 class Drafting:
-    def __init__(self, core: EngineCore, copy: HostCopy, guard: Guard, drafts_file: str | None, log_s: float) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        copy: HostCopy,
+        guard: Guard,
+        drafts_file: str | None,
+        log_s: float,
+        metrics_folder: str | None = None,
+    ) -> None:
         self.core = core
         # The last step's, which tells the engine's scheduler what to expect.
         self.plan: StepPlan | None = None
         self._copy = copy
         self._guard = guard
         self._drafts_file = DraftsFile(Path(drafts_file), core) if drafts_file else None
+        self._metrics = Metrics.open(core, metrics_folder)
         # The plan and the requests of the step that is being copied, and the changes that came after that step.
         self._pending: tuple[StepPlan, NDArray[np.int64]] | None = None
         self._changes: deque[Callable[[], None]] = deque()
@@ -84,6 +94,8 @@ class Drafting:
                     self.flush()
             if self._drafts_file:
                 self._drafts_file.follow()
+            if self._metrics:
+                self._metrics.write_if_due()
             if time.monotonic() >= self._log_at:
                 self._log_figures()
 
@@ -97,9 +109,19 @@ class Drafting:
             with self._guard:
                 self._changes.popleft()()
 
+    def idle(self) -> None:
+        """The engine has nothing to run, so no step will come to finish the last one's work."""
+        self.flush()
+        with self._guard:
+            if self._metrics:
+                self._metrics.write()
+
     def close(self) -> None:
         with self._guard, self.core.client:
             self._log_figures()
+            if metrics := self._metrics:
+                self._metrics = None
+                metrics.close()
 
     def _log_figures(self) -> None:
         self._log_at = time.monotonic() + self._log_interval_s

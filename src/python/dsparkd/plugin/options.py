@@ -23,7 +23,7 @@ class Options:
     bulk_deadline_ms: float | None = None
     connect_timeout_ms: float = 1000
     spin_ms: float = 1
-    name: str = "vllm"
+    name: str = ""
     window: int | None = None
     max_slots: int | None = None
     max_rows: int | None = None

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from dsparkd import ConfigError
 from dsparkd._target_shape import TargetShape
+from dsparkd.plugin import metrics
 from dsparkd.plugin.options import Options
 from dsparkd.plugin.start import KnownSpec, SavedSpec, find_spec
 from dsparkd.vllm.compatibility import check_vllm
@@ -28,6 +29,7 @@ class RankOptions(dict[str, Any]):
     """The `speculator_options` as they travel to every rank, together with the drafter's spec."""
 
     known: KnownSpec
+    metrics_folder: str
     # The `scheduler_cls` that the user gave, if any.
     scheduler_base: Any = None
     # Whether `num_speculative_tokens_per_batch_size` is ours, and only there for its graphs.
@@ -90,6 +92,7 @@ def _configure(config: Any) -> None:
     draft.hf_config.eagle_aux_hidden_state_layer_ids = TapLayout(geometry, model).layer_ids
     config.speculator_options = RankOptions(config.speculator_options)
     config.speculator_options.known = known
+    config.speculator_options.metrics_folder = metrics.serve_from_here()
     parallel = config.target_parallel_config
     parallel.worker_cls = worker.class_name_over(parallel.worker_cls)
     scheduler.install(model)

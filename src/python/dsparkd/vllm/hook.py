@@ -95,8 +95,8 @@ class DsparkdSpeculator(BaseSpeculator):
             )
         except ConfigError as error:
             raise ValueError(f"dsparkd: {error}") from None
-        host_copy = transfer.HostCopy(self._device)
-        self.drafting = Drafting(core, host_copy, self._guard, options.drafts_file, vllm.envs.VLLM_LOG_STATS_INTERVAL)
+        host_copy, log_s = transfer.HostCopy(self._device), vllm.envs.VLLM_LOG_STATS_INTERVAL
+        self.drafting = Drafting(core, host_copy, self._guard, options.drafts_file, log_s, given.metrics_folder)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """`propose` runs outside the target's graphs, and has none of its own."""
@@ -123,7 +123,7 @@ class DsparkdSpeculator(BaseSpeculator):
         for source, destination in scheduled.kv_cache_block_copies or ():
             drafting.change(partial(drafting.core.copy_kv_block, source, destination))
         if not scheduled.num_scheduled_tokens:
-            drafting.flush()
+            drafting.idle()
 
     def _collect(self, req_ids: list[str]) -> tuple[Any, Proposals | None]:
         """The requests' indices, and on the first rank their drafts."""
