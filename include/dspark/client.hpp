@@ -175,7 +175,8 @@ class DSPARK_EXPORT Client {
   /// A whole round on this thread.
   const Round& draft(std::span<const Ask> asks);
   /// Begins a round and returns at once; the send goes on by itself. Collect it before the next.
-  void submit(std::span<const Ask> asks);
+  /// `host_time` is what the caller has spent on the round so far. It counts only in the line of a slow round.
+  void submit(std::span<const Ask> asks, std::chrono::nanoseconds host_time = {});
   /// Null while the round is in flight.
   const Round* poll();
   const Round& wait();

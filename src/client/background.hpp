@@ -1,11 +1,12 @@
 #pragma once
 
 #include "client/session.hpp"
+#include "client/slow_round.hpp"
 
 namespace dspark::client {
 
-/// Does what the engine's thread must not wait for: connecting, and the sending of a submitted round. It also keeps
-/// the session between the driver's calls, so that it can replace one that dies while the engine is idle.
+/// Does what the engine's thread must not wait for: connecting, logging and the sending of a submitted round. It
+/// also keeps the session between the driver's calls, so that it can replace one that dies while the engine is idle.
 class Background {
  public:
   Background() = default;
@@ -23,6 +24,8 @@ class Background {
   virtual void park(Session session) = 0;
   /// No worker suits the client for now.
   [[nodiscard]] virtual bool is_disabled() const = 0;
+  /// Logs it, unless too many have come.
+  virtual void report(SlowRound round) = 0;
 
   /// Sends the call that has been begun on the link.
   virtual void send(transport::Link& link, Time deadline) = 0;

@@ -7,6 +7,7 @@ namespace dspark::client {
 BackgroundThread::BackgroundThread(const ClientOptions& options)
     : network_(options.endpoint, options.key_file, cancel_.fd()),
       connector_(options, network_, std::uint64_t{std::random_device{}()} << 32 | std::random_device{}()),
+      name_(options.name.substr(0, protocol::Hello{}.name.size())),
       thread_(start_thread("dspark-client", [this](const std::stop_token& stop) { run(stop); })) {
   ::sched_getaffinity(0, sizeof allowed_cpus_, &allowed_cpus_);
 }
@@ -57,6 +58,14 @@ void BackgroundThread::close(Session session) {
   reconnect(std::move(session), {});
 }
 
+void BackgroundThread::report(SlowRound round) {
+  if (slow_rounds_.push(round)) wake_.signal();
+}
+
+void BackgroundThread::log_slow_rounds() {
+  while (const std::optional<SlowRound> round = slow_rounds_.pop()) slow_log_("{}", round->line(name_));
+}
+
 Session BackgroundThread::take_session() {
   for (Parking seen = parking_; seen != Parking::empty; seen = parking_) {
     // An inspection is one system call, and comes only after a pause of the engine.
@@ -105,6 +114,7 @@ void BackgroundThread::run(const std::stop_token& stop) {
       const bool is_done = send_link_->finish_sending({send_deadline_, cancel_.fd()}) == transport::Progress::done;
       send_state_ = is_done ? SendState::idle : SendState::cut_short;
     }
+    log_slow_rounds();
     take_orders();
     if (Clock::now() >= next_look) {
       look_at_parked_session();
@@ -112,6 +122,7 @@ void BackgroundThread::run(const std::stop_token& stop) {
     }
     if (Clock::now() >= connector_.next_attempt_at() && !is_readable(cancel_.fd())) attempt();
   }
+  log_slow_rounds();
 }
 
 void BackgroundThread::take_orders() {

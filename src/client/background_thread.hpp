@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/log.hpp"
+#include "base/spsc_queue.hpp"
 #include "client/background.hpp"
 #include "client/connector.hpp"
 
@@ -40,6 +41,7 @@ class BackgroundThread final : public Background {
   Session take_session() override;
   void park(Session session) override;
   [[nodiscard]] bool is_disabled() const override { return disabled_; }
+  void report(SlowRound round) override;
 
   void send(transport::Link& link, Time deadline) override;
   bool withdraw_send() override;
@@ -67,6 +69,7 @@ class BackgroundThread final : public Background {
   void take_orders();
   void look_at_parked_session();
   void attempt();
+  void log_slow_rounds();
 
   Event wake_;
   Event cancel_;
@@ -93,6 +96,9 @@ class BackgroundThread final : public Background {
   std::atomic<bool> closing_{false};
 
   log::Limited log_{log::Level::info};
+  std::string name_;
+  SpscQueue<SlowRound> slow_rounds_{64};
+  log::Limited slow_log_{log::Level::warn};
   std::jthread thread_;
 };
 

@@ -181,7 +181,9 @@ const Round& Client::draft(std::span<const Ask> asks) {
   return wait();
 }
 
-void Client::submit(std::span<const Ask> asks) { parts().rounds().driver.begin(asks, Clock::now(), true); }
+void Client::submit(std::span<const Ask> asks, std::chrono::nanoseconds host_time) {
+  parts().rounds().driver.begin(asks, Clock::now(), true, host_time);
+}
 
 const Round* Client::poll() { return parts().rounds().driver.poll(Clock::now()); }
 

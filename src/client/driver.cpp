@@ -139,7 +139,7 @@ bool Driver::refresh_link(Time now) {
   return connected;
 }
 
-void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
+void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off, Duration host_time) {
   require_round(false);
   slots_->check(asks, mode_);
   take_session();
@@ -160,6 +160,7 @@ void Driver::begin(std::span<const Ask> asks, Time now, bool hand_off) {
     return pending_.abandon(Outcome::disconnected);
   }
   if (!pending_.has_rows()) return pending_.abandon(Outcome::deferred);
+  host_time_ = host_time;
   send_step(now, hand_off);
 }
 
@@ -170,9 +171,11 @@ void Driver::send_step(Time now, bool hand_off) {
   const transport::Call call =
       pending_.make_step(session_.id, ++session_.last_seq,
                          {session_.row_limit, pacer_.budget(catch_up_time_), session_.has(protocol::kReleases)});
-  if (has_deadlines) pending_.set_deadlines(now, pacer_.room(round_deadline()), deadline_);
+  if (has_deadlines) pending_.set_deadlines(now, pacer_.room(round_deadline()), deadline_, was_slow_);
   const bool on_its_way = session_.link->begin(call);
-  began_ = now;
+  unanswered_at_ = began_ = now;
+  unsent_time_ = {};
+  was_slow_ = false;
   due_ = now + round_deadline();
   state_ = on_its_way || hand_off ? State::in_flight : State::to_send;
   if (!on_its_way && hand_off) background_->send(*session_.link, due_);
@@ -185,6 +188,7 @@ const Round* Driver::poll(Time now) {
   Progress progress = state_ == State::replied ? Progress::done : session_.link->receive_some();
   if (progress == Progress::done) state_ = State::replied;
   if (progress == Progress::done && background_->is_sending()) progress = Progress::pending;
+  if (progress == Progress::pending) unanswered_at_ = now;
   if (progress == Progress::pending && now < due_) return nullptr;
   conclude(progress, now);
   return &collect();
@@ -193,11 +197,13 @@ const Round* Driver::poll(Time now) {
 const Round& Driver::wait() {
   require_round(true);
   if (state_ == State::finished) return collect();
+  const Time waiting_since = Clock::now();
   const bool to_send = state_ == State::to_send || background_->withdraw_send();
+  if (to_send) unsent_time_ = waiting_since - began_;
   std::optional<Progress> progress = to_send ? keep_at(&transport::Link::finish_sending, due_) : Progress::done;
   if (to_send) state_ = progress == Progress::done ? State::in_flight : State::to_send;
   if (progress == Progress::done && state_ != State::replied) {
-    const Time sent = Clock::now();
+    const Time sent = to_send ? Clock::now() : waiting_since;
     progress = keep_at(&transport::Link::finish_receiving, due_);
     spin_.waited(Clock::now() - sent);
   }
@@ -207,7 +213,11 @@ const Round& Driver::wait() {
     std::this_thread::yield();
   }
   if (progress) {
-    conclude(*progress, Clock::now());
+    // Reading a reply that is already there takes less than this.
+    constexpr Duration kRealWait = std::chrono::milliseconds{1};
+    const Time now = Clock::now();
+    if (now - waiting_since > kRealWait) unanswered_at_ = now;
+    conclude(*progress, now);
   } else {
     drop_link("the caller gave up a round");
     pending_.abandon(Outcome::disconnected);
@@ -233,11 +243,27 @@ const Round& Driver::collect() {
 }
 
 void Driver::conclude(Progress progress, Time now) {
-  if (progress == Progress::done) return read_reply(now - began_);
-  if (progress == Progress::pending) return miss_deadline(now);
-  drop_link(session_.link->failure(), true);
-  pending_.abandon(Outcome::disconnected);
-  recovery_.round_failed();
+  if (progress == Progress::done) {
+    read_reply(now - began_);
+  } else if (progress == Progress::pending) {
+    miss_deadline(now);
+  } else {
+    drop_link(session_.link->failure(), true);
+    pending_.abandon(Outcome::disconnected);
+    recovery_.round_failed();
+  }
+  report_if_slow(now);
+}
+
+void Driver::report_if_slow(Time now) {
+  const std::optional<protocol::StepReplyHead> reply = pending_.reply_head();
+  const Duration took =
+      reply ? std::max(unanswered_at_ - began_, unsent_time_ + std::chrono::microseconds{reply->total_us})
+            : now - began_;
+  was_slow_ = !reply || protocol::is_slow(host_time_ + took, due_ - began_);
+  if (!was_slow_) return;
+  background_->report(
+      {pending_.step_head(), due_ - began_, host_time_ + took, host_time_ + unsent_time_, reply, last_failure_});
 }
 
 void Driver::miss_deadline(Time now) {

@@ -23,7 +23,7 @@ class Driver {
   void await_late_reply(Time deadline);
 
   /// With `hand_off`, the background thread sends. Without, `wait` does.
-  void begin(std::span<const Ask> asks, Time now, bool hand_off);
+  void begin(std::span<const Ask> asks, Time now, bool hand_off, Duration host_time = {});
   const Round* poll(Time now);
   const Round& wait();
 
@@ -53,6 +53,7 @@ class Driver {
   std::optional<Bytes> call(protocol::Op op, Duration timeout);
   void reconnect_if_projection_is_wanted();
   void conclude(transport::Progress progress, Time now);
+  void report_if_slow(Time now);
   void send_step(Time now, bool hand_off);
   void miss_deadline(Time now);
   void read_reply(Duration waited);
@@ -86,6 +87,12 @@ class Driver {
   Duration catch_up_time_{};
   Time began_;
   Time due_;
+  /// What the caller spent on the round before it began, and how long the request then lay unsent.
+  Duration host_time_{};
+  Duration unsent_time_{};
+  /// The reply had not come by then. A caller that collects it late does not make the round slow.
+  Time unanswered_at_;
+  bool was_slow_ = false;
   std::string_view last_failure_;
 };
 

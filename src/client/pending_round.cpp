@@ -1,5 +1,6 @@
 #include "client/pending_round.hpp"
 
+#include "protocol/slow_round.hpp"
 #include "protocol/window.hpp"
 
 namespace dspark::client {
@@ -48,6 +49,7 @@ void PendingRound::open(std::span<const Ask> asks, std::uint32_t max_slots, std:
   }
   drafts_.assign(asks.size(), {});
   round_ = {drafts_};
+  is_settled_ = false;
 }
 
 bool PendingRound::has_rows() const { return std::ranges::any_of(plans_, &Plan::can_send); }
@@ -90,7 +92,8 @@ transport::Call PendingRound::make_step(std::uint32_t session, std::uint64_t seq
           Bytes(prefix_).first(sizeof(protocol::Header) + table_bytes), std::span(pieces_).first(step_.size())};
 }
 
-void PendingRound::set_deadlines(Time now, Duration deadline, Duration decode_deadline) {
+void PendingRound::set_deadlines(Time now, Duration deadline, Duration decode_deadline, bool follows_slow_round) {
+  if (follows_slow_round) step_.head.flags |= protocol::kFollowsSlowRound;
   step_.head.sent_us = static_cast<std::uint32_t>(whole_us(now.time_since_epoch()));
   step_.head.deadline_ms = saturated_ms(deadline);
   step_.head.decode_deadline_ms = saturated_ms(decode_deadline);
@@ -145,6 +148,7 @@ PendingRound::Settled PendingRound::settle(Bytes body) {
   if (!settled.fault.empty()) return settled;
   step_.released.for_each([this](std::uint32_t slot) { slots_->released().erase(slot); });
   round_.worker_us = reply_.head.total_us;
+  is_settled_ = true;
   return settled;
 }
 

@@ -41,7 +41,7 @@ class PendingRound {
   /// The call is valid until the next round.
   transport::Call make_step(std::uint32_t session, std::uint64_t seq, const Limits& limits);
   /// For a session with deadlines, before that call is sent.
-  void set_deadlines(Time now, Duration deadline, Duration decode_deadline);
+  void set_deadlines(Time now, Duration deadline, Duration decode_deadline, bool follows_slow_round = false);
   /// Whether that STEP has anything but decode entries, and how many rows those have.
   [[nodiscard]] bool is_bulk() const { return bulk_; }
   [[nodiscard]] std::uint32_t catch_up_rows() const { return catch_up_rows_; }
@@ -54,6 +54,11 @@ class PendingRound {
   void forget_synced();
 
   [[nodiscard]] const Round& round() const { return round_; }
+  [[nodiscard]] const protocol::StepHead& step_head() const { return step_.head; }
+  /// Nothing unless the round was settled.
+  [[nodiscard]] std::optional<protocol::StepReplyHead> reply_head() const {
+    return is_settled_ ? std::optional(reply_.head) : std::nullopt;
+  }
 
  private:
   struct Plan {
@@ -83,6 +88,7 @@ class PendingRound {
   std::vector<RowShare> shares_;
   std::vector<Drafts> drafts_;
   Round round_;
+  bool is_settled_ = false;
   bool bulk_ = false;
   std::uint32_t catch_up_rows_ = 0;
 

@@ -34,7 +34,7 @@ void Rounds::begin(std::uint32_t unasked, std::uint32_t window) {
     client_->set_deadlines(std::chrono::ceil<microseconds>(deadline_->get()),
                            std::chrono::ceil<microseconds>(deadline_->longest()));
   }
-  client_->submit(asks_);
+  client_->submit(asks_, Clock::now() - began_);
   host_time_ = Clock::now() - began_;
   is_in_flight_ = true;
   is_awaited_ = std::ranges::any_of(parts_, [](const Part& part) { return part.use != Use::probe; });

@@ -5,7 +5,8 @@
 namespace dspark::worker {
 
 Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health,
-                       const std::string& name, Faults faults, MutableBytes memory, TimeSource clock)
+                       const std::string& name, Faults faults, MutableBytes memory, TimeSource clock,
+                       const Stalls* stalls)
     : clock_(std::move(clock)),
       sizes_(drafter.spec(), figures.engines.size()),
       drafter_(drafter, health),
@@ -16,8 +17,8 @@ Dispatcher::Dispatcher(Drafter& drafter, Transport& transport, Figures& figures,
                  projection_.is_offered(), sizes_.limits.request_bytes},
                 name, figures, transport),
       injector_(sessions_.offer().spec.geometry, std::move(faults)),
-      steps_({&drafter_, &health, &transport, &injector_, &figures, &sessions_, &clock_}, drafter.spec().geometry,
-             {memory.first(sizes_.staging_bytes), memory.subspan(sizes_.staging_bytes)}),
+      steps_({&drafter_, &health, &transport, &injector_, &figures, &sessions_, &clock_, stalls},
+             drafter.spec().geometry, {memory.first(sizes_.staging_bytes), memory.subspan(sizes_.staging_bytes)}),
       restarts_(health.restartable(), drafter_, sessions_, steps_, projection_),
       stats_(figures, name) {}
 

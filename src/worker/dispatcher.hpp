@@ -12,7 +12,7 @@ class Dispatcher {
  public:
   /// `figures` has a place for each engine. `memory` is the part of the arena that `Sizes` sets aside for rows.
   Dispatcher(Drafter& drafter, Transport& transport, Figures& figures, DrafterHealth& health, const std::string& name,
-             Faults faults, MutableBytes memory, TimeSource clock = Clock::now);
+             Faults faults, MutableBytes memory, TimeSource clock = Clock::now, const Stalls* stalls = nullptr);
 
   /// Answers the request or closes its connection, unless it is a STEP. That waits for `take_turn`.
   void handle(const Request& request);

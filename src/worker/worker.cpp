@@ -55,7 +55,8 @@ Worker::Worker(Drafter& drafter, Transport& transport, Figures& figures, Drafter
   arena_ = make_arena(transport_bytes + sizes.rows_bytes());
   drafter.prepare(arena_);
   dispatcher_ = std::make_unique<Dispatcher>(drafter, transport, figures, health, name, std::move(faults),
-                                             arena_.bytes.subspan(transport_bytes, sizes.rows_bytes()));
+                                             arena_.bytes.subspan(transport_bytes, sizes.rows_bytes()), Clock::now,
+                                             &health.stalls());
   transport.open(sizes.limits, arena_);
   log::info("up to {} requests at once, with windows of {} positions", spec.geometry.max_slots, spec.geometry.window);
   thread_ = start_thread("dspark-data", [this](const std::stop_token& stop) { run(stop); });

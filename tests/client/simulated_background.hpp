@@ -22,6 +22,7 @@ class SimulatedBackground : public client::Background, protected client::Network
   client::Session take_session() override { return now() >= parked_at_ ? std::move(parked_) : client::Session{}; }
   void park(client::Session session) override { parked_ = std::move(session); }
   [[nodiscard]] bool is_disabled() const override { return disabled_; }
+  void report(client::SlowRound /*round*/) override {}
 
   // For links that send by themselves.
   void send(transport::Link& /*link*/, Time /*deadline*/) override {}

@@ -20,11 +20,13 @@ constexpr Duration kUnreadyAfterRefusedSession = 10s;
 DrafterHealth::DrafterHealth(Drafter& drafter, Options options)
     : options_(std::move(options)),
       restartable_(drafter.restartable()),
+      stalls_(TimeLimit::look_interval(options_.step_timeout)),
       watchdog_("dspark-watchdog", TimeLimit::look_interval(options_.step_timeout), [this] { watch(); }) {}
 
 void DrafterHealth::watch() {
   // The clock is read first, so that a delay of this thread cannot age a call that has since returned.
   const Time now = Clock::now();
+  stalls_.tick(now);
   const Time busy_since = busy_since_.load(std::memory_order_relaxed);
   if (std::exchange(watched_since_, busy_since) != busy_since) {
     // A drafter that restarts when a call hangs gets the time to do so.

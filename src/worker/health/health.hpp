@@ -9,6 +9,7 @@
 #include "base/time_limit.hpp"
 #include "dspark/drafter.hpp"
 #include "dspark/restartable.hpp"
+#include "worker/health/stalls.hpp"
 
 namespace dspark::worker {
 
@@ -44,6 +45,8 @@ class DrafterHealth {
   [[nodiscard]] Restartable* restartable() const { return restartable_; }
   void restarted() { throws_in_a_row_ = refusals_in_a_row_ = 0; }
 
+  [[nodiscard]] const Stalls& stalls() const { return stalls_; }
+
   // For any thread. Both are empty if all is well.
   /// Why only a new process can help.
   [[nodiscard]] std::string permanent_failure() const;
@@ -71,6 +74,7 @@ class DrafterHealth {
   // The watchdog's own: the call that it last saw, and how long that may still take.
   Time watched_since_;
   TimeLimit watched_limit_{{}, {}};
+  Stalls stalls_;
   Ticker watchdog_;
 };
 

@@ -44,9 +44,14 @@ void StepQueue::add(Engine& engine, const Request& request, const protocol::Slot
     job.awaited = machine.awaited_entries();
     caller.late_after = job.sent + deadline;
     caller.decode_deadline = milliseconds{head.decode_deadline_ms};
+    if ((head.flags & protocol::kFollowsSlowRound) != 0 && caller.unlogged &&
+        caller.unlogged->step.step_id + 1 == head.step_id) {
+      slow_log_("{}", *caller.unlogged);
+    }
   }
-  // Of its delay, the part during which the drafter kept this thread from reading it is the worker's.
-  caller.arrived = received - std::clamp(busy_until_ - job.sent, Duration{}, received - job.sent);
+  // Of its delay, the part during which the drafter or a stall kept this thread from reading it is the worker's.
+  const Time unread_until = std::max(busy_until_, last_stall_end(received));
+  caller.arrived = received - std::clamp(unread_until - job.sent, Duration{}, received - job.sent);
   caller.engine = &engine;
   caller.connection = request.connection;
   caller.reply = request.reply;
@@ -101,7 +106,7 @@ bool StepQueue::run(const Scheduler::Turn& turn, const Company& present) {
 }
 
 void StepQueue::answer(const Job& job, Tally& tally) {
-  const Caller& caller = callers_[job.place];
+  Caller& caller = callers_[job.place];
   Engine& engine = *caller.engine;
   job.failed.for_each([&](std::uint32_t index) { job.batch.results.failed[index] = 1; });
   const StateMachine::Timing timing{clamped_us(job.drafter_time), clamped_us(now_ - caller.arrived)};
@@ -122,11 +127,27 @@ void StepQueue::answer(const Job& job, Tally& tally) {
     store(caller.reply, offsetof(protocol::Header, flags), protocol::kDraining);
   const std::optional<std::size_t> bytes = parts_.injector->tamper(engine.machine, caller.reply, finished.reply_bytes);
   bytes ? parts_.transport->send(caller.connection, *bytes) : parts_.transport->close(caller.connection);
+  log_if_slow(job, caller);
   if (!log::is_debug()) return;
   const protocol::StepHead& head = engine.machine.step().head;
   log::debug("step {} of \"{}\": {} entries, {} rows, {} failed; {} us in the drafter, {} us in all", head.step_id,
              quotable(engine.figures->name()), head.entry_count, head.row_count, finished.failed_entries,
              timing.work_us, timing.total_us);
+}
+
+void StepQueue::log_if_slow(const Job& job, Caller& caller) {
+  StepTimes& times = caller.unlogged.emplace(StepTimes{.engine = caller.engine->figures,
+                                                       .step = caller.engine->machine.step().head,
+                                                       .link = caller.arrived - job.sent,
+                                                       .queue = now_ - caller.arrived - job.drafter_time,
+                                                       .drafter = job.drafter_time,
+                                                       .met_stall = last_stall_end(now_) > job.sent,
+                                                       .verdict = "was slow or lost for its engine, but here took"});
+  const Duration deadline = caller.late_after == kNever ? Company::kUsualDeadline : caller.late_after - job.sent;
+  if (!protocol::is_slow(now_ - job.sent, deadline)) return;
+  times.verdict = now_ > caller.late_after ? "was late," : "was slow,";
+  slow_log_("{}", times);
+  caller.unlogged.reset();
 }
 
 }  // namespace dspark::worker

@@ -4,6 +4,7 @@
 #include "worker/injector.hpp"
 #include "worker/scheduling/client_clock.hpp"
 #include "worker/scheduling/scheduler.hpp"
+#include "worker/scheduling/step_times.hpp"
 #include "worker/sessions/sessions.hpp"
 
 namespace dspark::worker {
@@ -19,6 +20,8 @@ class StepQueue {
     Figures* figures = nullptr;
     Sessions* sessions = nullptr;
     const TimeSource* clock = nullptr;
+    /// Null where the clock is a simulator's.
+    const Stalls* stalls = nullptr;
   };
 
   StepQueue(const Parts& parts, const Geometry& geometry, const Workload::Memory& memory);
@@ -48,6 +51,8 @@ class StepQueue {
     Time late_after = kNever;
     ClientClock clock;
     Duration decode_deadline = Company::kUsualDeadline;
+    /// Of its last step, which the engine may yet say was slow.
+    std::optional<StepTimes> unlogged;
   };
   struct Tally {
     std::size_t served = 0;
@@ -58,6 +63,10 @@ class StepQueue {
   /// False if the drafter threw.
   bool run(const Scheduler::Turn& turn, const Company& present);
   void answer(const Job& job, Tally& tally);
+  [[nodiscard]] Time last_stall_end(Time now) const {
+    return parts_.stalls != nullptr ? parts_.stalls->last_end(now) : Time{};
+  }
+  void log_if_slow(const Job& job, Caller& caller);
 
   Parts parts_;
   Scheduler scheduler_;
@@ -66,6 +75,7 @@ class StepQueue {
   Time now_;
   Time busy_until_;
   log::Limited log_{log::Level::error};
+  log::Limited slow_log_{log::Level::warn};
 };
 
 }  // namespace dspark::worker
