@@ -8,6 +8,16 @@
 
 namespace dspark {
 
+/// For `dsparkd replay`. The files hold users' prompts and answers.
+struct RecordingOptions {
+  /// It is made if it is missing, and gets a safetensors file for each request.
+  std::string folder;
+  /// Of the requests, evenly and from the first on.
+  double share = 0.1;
+  /// Recording ends before the folder's files, earlier ones too, would exceed this.
+  std::size_t max_bytes = std::size_t{1} << 30;
+};
+
 struct EngineOptions {
   /// The engine numbers its running requests below this, and may reuse a number.
   std::uint32_t max_requests = 1;
@@ -37,6 +47,8 @@ struct EngineOptions {
   /// For each number of drafts from 0 on, the most requests for which the engine has a graph of that width. Steps of
   /// up to the largest graph's tokens then keep to those widths.
   std::vector<std::uint32_t> graph_requests = {};
+  /// A recording needs whole rows, so `projected_rows` is then not read.
+  std::optional<RecordingOptions> recording = {};
 };
 
 struct NewRequest {
@@ -46,6 +58,8 @@ struct NewRequest {
   std::span<const std::int64_t> kv_blocks = {};
   /// Its user gave a seed. All its drafts are then verified in every round, so that timing cannot change its text.
   bool is_seeded = false;
+  /// Its prefill tokens, if they are at hand. Only a recording reads them, for those that a prefix hit does not run.
+  std::span<const std::int32_t> tokens = {};
 };
 
 /// What the core needs of one step.

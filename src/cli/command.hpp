@@ -33,6 +33,7 @@ std::unique_ptr<Command> make_serve();
 std::unique_ptr<Command> make_probe();
 std::unique_ptr<Command> make_bench();
 std::unique_ptr<Command> make_hammer();
+std::unique_ptr<Command> make_replay();
 std::unique_ptr<Command> make_doctor();
 std::unique_ptr<Command> make_inspect();
 

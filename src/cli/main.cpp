@@ -74,6 +74,7 @@ class Subcommand {
                                                           : app_->add_option(flag.names, flag.help);
     option->type_name(flag.value_name);
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+    if (flag.kind == Flag::Kind::repeatable && option->get_positional()) option->allow_extra_args();
     if (flag.help.empty()) option->group("");
     option->each([this, &flag](const std::string& value) {
       given_.insert(&flag);
@@ -109,6 +110,8 @@ int run(int argc, char** argv) {
   subcommands.emplace_back(app, "probe", "Time a worker's round trip; safe beside a live engine", make_probe());
   subcommands.emplace_back(app, "bench", "Measure a worker's latency; takes the session", make_bench());
   subcommands.emplace_back(app, "hammer", "Soak a worker and check its drafts; takes the session", make_hammer());
+  subcommands.emplace_back(app, "replay", "Compare drafters on an engine's recording; takes the session",
+                           make_replay());
   subcommands.emplace_back(app, "doctor", "Check this machine as a home for a worker", make_doctor());
   subcommands.emplace_back(app, "inspect", "Say what a checkpoint is and needs, without loading it", make_inspect());
 

@@ -4,6 +4,7 @@
 
 #include "base/fork_guard.hpp"
 #include "dspark/error.hpp"
+#include "engine/recording/recorder.hpp"
 #include "engine/rounds.hpp"
 
 namespace dspark {
@@ -45,6 +46,7 @@ class EngineCore::Parts {
         client_(&client),
         options_(options),
         requests_(options.max_requests) {
+    if (options.recording) recorder.emplace(*options.recording, options.max_requests);
     follow_client();
   }
 
@@ -123,6 +125,7 @@ class EngineCore::Parts {
   engine::Policy policy;
   engine::Proposals proposals;
   engine::Rounds rounds;
+  std::optional<engine::Recorder> recorder;
   std::shared_ptr<const Projection> projection;
 
  private:
@@ -150,7 +153,8 @@ class EngineCore::Parts {
       require(options_.first_slot < spec->geometry.max_slots, "there is no slot {}; max_slots is {}",
               options_.first_slot, spec->geometry.max_slots);
       spec_ = spec;
-      if (options_.projected_rows) client_->prefer_projected_rows();
+      if (recorder) recorder->start(spec->geometry);
+      if (options_.projected_rows && !recorder) client_->prefer_projected_rows();
     }
     std::shared_ptr<const Projection> current = client_->projection();
     if (had_spec && current == projection) return;
@@ -206,6 +210,7 @@ class EngineCore::Parts {
     decoding_ += is_new && request.is_decoding ? 1 : 0;
     const std::uint32_t verified = proposals.judge(pass);
     count_verdicts(verified, std::min(pass.kept.size() - 1, verified));
+    if (recorder) recorder->add_pass(step, pass, verified, windows);
 
     const std::uint32_t wants_drafts = pass.anchor ? 1 : 0;
     const std::optional<Use> use = can_ask ? use_of_drafts(plan, request) : std::nullopt;
@@ -270,10 +275,12 @@ EngineCore::~EngineCore() {
 void EngineCore::add_request(std::uint32_t request, const NewRequest& added) {
   parts_->reset_request(request, added.is_seeded);
   parts_->windows.add_request(request, added);
+  if (parts_->recorder) parts_->recorder->add_request(request, added);
 }
 
 void EngineCore::remove_request(std::uint32_t request) {
   parts_->reset_request(request, false);
+  if (parts_->recorder) parts_->recorder->remove_request(request);
   parts_->windows.remove_request(request);
 }
 

@@ -148,15 +148,17 @@ void Windows::append_rows(const TargetStep& step, const Pass& pass) {
   request.held_end = rows.end;
 }
 
+Bytes Windows::cached_row(std::uint32_t request, std::int64_t position) {
+  const Range& placed = requests_[request].placed;
+  if (!cache_ || position < placed.begin || position >= placed.end) return {};
+  return cache_->find(place_of(request, position), position);
+}
+
 /// The gap's rows were in the KV cache already, or came while the slot could not take them.
 void Windows::fill_gap(std::uint32_t index, std::uint32_t slot, Range gap) {
   const Request& request = requests_[index];
-  const auto cached = [&](std::int64_t position) {
-    const bool is_placed = cache_ && request.placed.begin <= position && position < request.placed.end;
-    return is_placed ? cache_->find(place_of(index, position), position) : Bytes{};
-  };
   Range found{gap.end, gap.end};
-  while (found.begin > gap.begin && !cached(found.begin - 1).empty()) --found.begin;
+  while (found.begin > gap.begin && !cached_row(index, found.begin - 1).empty()) --found.begin;
   if (found.begin > request.held_end && request.held_end > 0) {
     client_->release(slot);
     client_->admit(slot);
@@ -164,7 +166,7 @@ void Windows::fill_gap(std::uint32_t index, std::uint32_t slot, Range gap) {
   if (found.empty()) return;
   const MutableBytes to = client_->append(slot, found.begin, found.size());
   for (std::uint32_t i = 0; i < found.size(); ++i) {
-    copy_bytes(cached(found.begin + i), to.subspan(i * format_.row_bytes()));
+    copy_bytes(cached_row(index, found.begin + i), to.subspan(i * format_.row_bytes()));
   }
 }
 

@@ -30,6 +30,8 @@ class Windows {
   void begin_flight(std::uint32_t slot) { in_flight_.set(slot); }
   void end_flights() { in_flight_.reset(); }
 
+  /// Empty unless the row cache has it.
+  Bytes cached_row(std::uint32_t request, std::int64_t position);
   [[nodiscard]] const RowFormat& format() const { return format_; }
   [[nodiscard]] const MemoryShares& shares() const { return shares_; }
 

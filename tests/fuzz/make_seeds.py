@@ -71,6 +71,21 @@ def child_lines():
     return {event: json.dumps({"event": event, "generation": 1, **more}).encode() for event, more in details.items()}
 
 
+def recording(taps):
+    tensors = {
+        "rows": ("BF16", [5, len(taps), 2], bytes(20 * len(taps))),
+        "tokens": ("I32", [7], struct.pack("<7i", -1, *range(6))),
+        "taps": ("I32", [len(taps)], struct.pack(f"<{len(taps)}i", *taps)),
+        "rounds": ("I32", [2, 3], struct.pack("<6i", 2, 3, 2, 5, 0, 0)),
+    }
+    header, data = {"__metadata__": {"dsparkd_recording": "1"}}, b""
+    for name, (dtype, shape, values) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(values)]}
+        data += values
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
 SEEDS = {
     "child_lines": child_lines(),
     "framing": framing(),
@@ -82,6 +97,7 @@ SEEDS = {
         "raves": messages(2, 8),
         "restart": messages(1, 16),
     },
+    "recording": {"two-taps": recording([3, -1]), "no-taps": recording([])},
     "replies": replies(),
 }
 

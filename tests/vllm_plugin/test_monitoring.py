@@ -1,4 +1,4 @@
-"""What an operator sees of a real `vllm serve`: the dashboard and the alerts, in a real Prometheus."""
+"""What an operator sees of a real `vllm serve`: its series in a real Prometheus, and its recording replayed."""
 
 import json
 import math
@@ -50,12 +50,13 @@ def running(command, log, **environment):
 class Served:
     def __init__(self, oracle):
         self.oracle, self.port, self.log = oracle, free_port(), oracle.folder / "log"
-        self.model = str(oracle.folder / "target")
+        self.model, self.requests = str(oracle.folder / "target"), 0
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="none", max_retries=0)
 
     def complete(self, prompt, count):
         options = {"temperature": 0, "max_tokens": count, "extra_body": {"ignore_eos": True}}
         self.client.completions.create(model=self.model, prompt=prompt, **options)
+        self.requests += 1
 
     def series(self):
         samples = re.findall(r"^dsparkd_plugin_(\S+) (\S+)$", get(self.port, "/metrics"), re.MULTILINE)
@@ -70,7 +71,7 @@ def served(tmp_path_factory):
         folder, folder / "target", (1, 0), max_slots=8, flags=["--metrics=127.0.0.1:0", "--max-engines=2"]
     ) as oracle:
         served = Served(oracle)
-        config = speculative_config(oracle)
+        config = speculative_config(oracle, record=str(folder / "recording"), record_share=1)
         arguments = {**ENGINE_ARGUMENTS, "speculative_config": config, "skip_tokenizer_init": True, "port": served.port}
         command = [Path(sys.executable).with_name("vllm"), "serve", served.model, "--host=127.0.0.1", *flags(arguments)]
         with running(
@@ -100,6 +101,20 @@ def test_the_engines_own_page_counts_what_was_drafted_and_accepted(served):
         assert counts == [5, 2]
     assert series['rounds_total{outcome="drafted"}'] >= 5 and series["undrafted_seconds_total"] > 0
     assert re.search(r"dsparkd: rounds: .*; gain: about \d+\.\d\dx", served.log.read_text())
+
+
+def test_a_replay_gives_the_engines_accepted_length(served):
+    """The oracle drafts only from right rows, and the last request hits a cached prefix."""
+    prompt = prompt_of(70, 4)
+    served.oracle.teach(prompt, 9)
+    for _ in range(2):
+        served.complete(prompt, 9)
+    recording, command = served.oracle.folder / "recording", [sys.executable, "-m", "dsparkd", "replay", "--json"]
+    eventually(lambda: len(list(recording.glob("*.safetensors"))) == served.requests)
+    [replayed] = json.loads(subprocess.check_output([*command, recording, served.oracle.endpoint]))["workers"]
+    eventually(lambda: served.series()["verified_rounds_total"] == replayed["rounds"])
+    engines = 1 + served.series()["accepted_drafts_total"] / replayed["rounds"]
+    assert engines > 2 and replayed["accepted_length"] == replayed["engines_rounds"]["accepted_length"] == engines
 
 
 def test_every_query_of_the_dashboard_gives_a_number_and_the_alerts_name_real_series(served, programs, tmp_path):

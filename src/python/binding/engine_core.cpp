@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/binding/python_client.hpp"
@@ -63,6 +64,10 @@ EngineOptions engine_options(const nb::kwargs& given) {
   options.drafts = count_or_none("drafts");
   options.groups = count_or_none("groups");
   options.graph_requests = nb::cast<std::vector<std::uint32_t>>(given["graph_requests"]);
+  if (!given["record"].is_none()) {
+    options.recording = {nb::cast<std::string>(given["record"]), nb::cast<double>(given["record_share"]),
+                         bytes("record_bytes")};
+  }
   return options;
 }
 
@@ -155,9 +160,9 @@ void bind_engine_core(nb::module_& module) {
           nb::keep_alive<1, 2>())
       .def("add_request",
            [](PythonCore& self, std::uint32_t request, std::int64_t prefill_tokens, const Numbers& kv_blocks,
-              bool is_seeded) {
+              bool is_seeded, const Array<const std::int32_t>& tokens) {
              self.use([&](EngineCore& core) {
-               core.add_request(request, {prefill_tokens, span_of(kv_blocks), is_seeded});
+               core.add_request(request, {prefill_tokens, span_of(kv_blocks), is_seeded, span_of(tokens)});
              });
            })
       .def("remove_request",

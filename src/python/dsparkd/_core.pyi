@@ -90,7 +90,13 @@ class StepPlan:
 class EngineCore:
     def __init__(self, client: Client, /, **options: object) -> None: ...
     def add_request(
-        self, request: int, prefill_tokens: int, kv_blocks: NDArray[np.int64], is_seeded: bool, /
+        self,
+        request: int,
+        prefill_tokens: int,
+        kv_blocks: NDArray[np.int64],
+        is_seeded: bool,
+        tokens: NDArray[np.int32],
+        /,
     ) -> None: ...
     def remove_request(self, request: int, /) -> None: ...
     def set_kv_blocks(self, request: int, kv_blocks: NDArray[np.int64], /) -> None: ...

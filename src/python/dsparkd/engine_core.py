@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -145,9 +146,13 @@ class EngineCore:
         drafts: int | None = None,
         groups: int | None = 1,
         graph_requests: Sequence[int] = (),
+        record: str | os.PathLike[str] | None = None,
+        record_share: float = 0.1,
+        record_mib: float = 1024,
     ) -> None:
         self.client = client
         self.max_drafts = max_drafts
+        self._records = record is not None
         self._projection: Projection | None = None
         self._core = _core.EngineCore(
             client._client,
@@ -164,14 +169,24 @@ class EngineCore:
             drafts=drafts,
             groups=groups,
             graph_requests=list(graph_requests),
+            record=None if record is None else os.fspath(record),
+            record_share=float(record_share),
+            record_bytes=int(record_mib * MIB),
         )
         self._total = self._untaken = Figures.none()
 
     def add_request(
-        self, request: int, prefill_tokens: int, kv_blocks: ArrayLike = (), *, is_seeded: bool = False
+        self,
+        request: int,
+        prefill_tokens: int,
+        kv_blocks: ArrayLike = (),
+        *,
+        is_seeded: bool = False,
+        tokens: ArrayLike = (),
     ) -> None:
         """For a new request, or one that comes back after preemption. It replaces whichever had that number."""
-        self._core.add_request(request, prefill_tokens, np.asarray(kv_blocks, np.int64), is_seeded)
+        recorded_tokens = np.ascontiguousarray(tokens if self._records else (), np.int32)
+        self._core.add_request(request, prefill_tokens, np.asarray(kv_blocks, np.int64), is_seeded, recorded_tokens)
 
     def remove_request(self, request: int) -> None:
         self._core.remove_request(request)

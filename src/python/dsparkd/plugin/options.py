@@ -9,7 +9,7 @@ from typing import Any
 
 from dsparkd import ConfigError
 
-TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file", "drafter", "drafts_file")
+TEXT_OPTIONS = ("endpoint", "name", "identity", "key_file", "drafter", "drafts_file", "record")
 # Whole numbers that the core chooses unless they are given.
 AUTO_OPTIONS = ("drafts", "groups")
 FLAG_OPTIONS = ("allow_untested_vllm", "allow_untested_sglang", "pool", "projected_rows", "take_over")
@@ -36,6 +36,9 @@ class Options:
     drafter: str | None = None
     memory_mib: float | None = None
     row_cache_mib: float = 4096
+    record: str | None = None
+    record_share: float = 0.1
+    record_mib: float = 1024
     drafts: int | None = None
     drafts_file: str | None = None
     groups: int | None = None
@@ -58,7 +61,8 @@ class Options:
         return cls(**given)
 
     def core_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("projected_rows", "memory_mib", "row_cache_mib", "drafts")}
+        names = ("projected_rows", "memory_mib", "row_cache_mib", "drafts", "record", "record_share", "record_mib")
+        return {name: getattr(self, name) for name in names}
 
     def spec_fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"window": self.window, "max_slots": self.max_slots, "max_rows": self.max_rows}

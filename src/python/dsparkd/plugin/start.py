@@ -94,6 +94,6 @@ def connect(options: Options, known: KnownSpec, *, max_requests: int, max_model_
     except ConnectionError as error:
         log.warning("dsparkd: the engine has no drafts until the worker gives it a session: %s", error)
         return client
-    if options.projected_rows:
+    if options.projected_rows and options.record is None:
         client.prefer_projected_rows(options.start_timeout_s)
     return client

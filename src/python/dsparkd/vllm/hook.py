@@ -193,7 +193,8 @@ class DsparkdSpeculator(BaseSpeculator):
             blocks = new_req_data.block_ids[self._kv_group.number] if self._kv_group else ()
             arguments = req_index, len(new_req_data.prefill_token_ids), np.array(blocks, np.int64)
             seeded = is_seeded(new_req_data.sampling_params)
-            self.drafting.change(partial(self.drafting.core.add_request, *arguments, is_seeded=seeded))
+            add = partial(self.drafting.core.add_request, is_seeded=seeded, tokens=new_req_data.prefill_token_ids)
+            self.drafting.change(partial(add, *arguments))
 
     def propose(
         self,
