@@ -12,6 +12,9 @@ constexpr float kLeastFirstChance = 0.1F, kLeastChance = 0.02F;
 /// A step of another size shows what a token costs. Such trials may take this share of the engine's rate.
 constexpr double kTrialShare = 0.003;
 constexpr std::uint32_t kLeastRoundsPerTrial = 4;
+/// Only a step without drafts shows what the engine would do with no drafter. Curves that were fitted to wide steps
+/// alone can be wrong about that by a factor of two.
+constexpr std::uint32_t kRoundsToFirstPlainStep = 12, kRoundsPerPlainStep = 256;
 
 }  // namespace
 
@@ -78,8 +81,10 @@ void DraftChoice::list_candidates(const Timing& timing, Cadence cadence) {
   }
 }
 
-/// A trial has about one draft more for each request than the best, or one less.
+/// Most trials have about one draft more for each request than the best, or one less.
 const DraftChoice::Candidate& DraftChoice::best_or_trial() {
+  if (++rounds_ % kRoundsPerPlainStep == kRoundsToFirstPlainStep)
+    return *std::ranges::min_element(candidates_, {}, &Candidate::tokens);
   const Candidate& best = *std::ranges::max_element(
       candidates_, {}, [](const Candidate& each) { return std::pair(each.tokens_per_s, -each.tokens); });
   const double direction = tries_more_next_ ? 1 : -1;

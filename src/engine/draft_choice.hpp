@@ -42,6 +42,8 @@ class DraftChoice {
   void survey(std::span<const Offer> offers, std::uint32_t requests);
   /// For each place in a block, how many of the surveyed drafts there are expected to stand.
   [[nodiscard]] std::span<const double> gains() const { return gain_by_place_; }
+  /// The steps will have another number of requests, so one without drafts is soon due.
+  void cadence_changed() { rounds_ = 0; }
   /// Sets the counts of the surveyed offers. Gives the number to pad every request to, for a graph, or else 0.
   std::uint32_t choose(std::span<Offer> offers, const Timing& timing, Cadence cadence);
 
@@ -76,6 +78,7 @@ class DraftChoice {
   std::array<Sum, kGrades> by_grade_{};
   std::vector<double> gain_by_place_;
   std::vector<Candidate> candidates_;
+  std::uint32_t rounds_ = 0;
   std::uint32_t rounds_since_trial_ = 0;
   bool tries_more_next_ = false;
 };

@@ -50,6 +50,7 @@ void Policy::fix_drafts(std::optional<std::uint32_t> drafts) {
 
 void Policy::change_to(Cadence cadence) {
   cadence_ = cadence;
+  choice_.cadence_changed();
   steps_in_cadence_ = 0;
   lost_steps_ = 0;
 }

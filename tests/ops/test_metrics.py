@@ -62,7 +62,7 @@ def test_each_engine_has_its_own_acceptance():
     with (
         Worker(*METRICS, "--max-engines=2", "--max-slots=8") as worker,
         worker.session() as one,
-        worker.session() as two,
+        worker.session(session_id=8) as two,
     ):
         for engine, rows in ((one, 1), (two, 4)):
             engine.step([wire.Entry(0, 1, 0, 8, 8)])
@@ -73,7 +73,7 @@ def test_each_engine_has_its_own_acceptance():
 
 
 def test_it_names_its_version_and_its_weights():
-    checkpoint = f"--drafter=dspark:{DATA / 'checkpoints' / 'zlab_llama3'}"
+    checkpoint = f"--drafter=dspark:{DATA / 'checkpoints' / 'vanilla'}"
     with Worker(*METRICS, checkpoint, "--weights=int8", geometry=None) as worker:
         samples = scrape(worker.ready["metrics_port"])
     version, identity = run("--version").stdout.split()[1], worker.ready["spec"]["identity"]
