@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from support import process
 from support.toy_engine import BLOCK, SHAPE, VOCABULARY, WINDOW, Checker, ToyEngine, prompt_of
 from support.worker import Worker, eventually, run
 
@@ -205,10 +206,10 @@ def test_a_request_that_does_not_fit_the_buffer_is_left_out(client, folder):
 
 
 def test_a_disk_that_fails_ends_the_recording_and_costs_no_draft(client, folder, capfd):
-    engine, logged = ToyEngine(client, record=folder, record_share=1), []
+    engine = ToyEngine(client, record=folder, record_share=1)
     folder.rmdir()
     answer(engine, [7])
-    eventually(lambda: logged.append(capfd.readouterr().err) or "has ended after 0 requests" in "".join(logged))
+    eventually(lambda: "has ended after 0 requests" in process.captured_stderr())
     answer(engine, [8])
     assert end(engine).outcomes["drafted"] >= 22
 

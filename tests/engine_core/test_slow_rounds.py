@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import wire
+from support import process, wire
 from support.fleet import Engine
 from support.worker import PATIENCE_S, Worker, eventually
 
@@ -20,14 +20,8 @@ DEADLINE_MS = 600
 @pytest.fixture
 def engine_line(capfd):
     """Waits for the client's line about a round."""
-    logged = []
-
-    def line_about(round_number):
-        logged.append(capfd.readouterr().err)
-        return re.search(about(round_number), "".join(logged))
-
     dsparkd.set_log_level("info")
-    return lambda round_number: eventually(lambda: line_about(round_number))[0]
+    return lambda round_number: eventually(lambda: re.search(about(round_number), process.captured_stderr()))[0]
 
 
 def about(round_number):

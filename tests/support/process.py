@@ -37,3 +37,8 @@ def paused(pid):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+def captured_stderr():
+    """All that `capfd` has caught. Its own `readouterr` empties the file, and can lose another thread's line."""
+    return os.pread(2, os.fstat(2).st_size, 0).decode()

@@ -54,8 +54,8 @@ class Served:
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="none", max_retries=0)
 
     def complete(self, prompt, count):
-        options = {"temperature": 0, "max_tokens": count, "extra_body": {"ignore_eos": True}}
-        self.client.completions.create(model=self.model, prompt=prompt, **options)
+        body = {"model": self.model, "prompt": prompt, "temperature": 0, "max_tokens": count, "ignore_eos": True}
+        self.client.post("/completions", body=body, cast_to=object)
         self.requests += 1
 
     def series(self):
