@@ -56,7 +56,7 @@ def find_spec(options: Options, saved: SavedSpec) -> KnownSpec:
     except ConnectionError as error:
         absence = f"no spec came from {options.endpoint} within {timeout_s:g} s ({error})"
     if options.drafter:
-        checkpoint = _core.Checkpoint(options.drafter, "", _hub.download)
+        checkpoint = _core.Checkpoint(options.drafter, "", _hub.download, None)
         spec, source = Spec.from_json(json.loads(checkpoint.spec_json("{}"))), options.drafter
     elif last:
         spec, source = last, str(saved.path)
