@@ -5,7 +5,9 @@ import json
 import torch
 from rig import NUM_SPEC, WINDOW, Worker, eventually, prompt_of
 from server import DEPTH, Judge, Server, save_chat_target
+from test_own_methods import VOCABULARY, eagle3
 from tiny import HIDDEN
+from transformers import AutoModelForCausalLM
 
 from dsparkd.torch_drafter.checkpoint import save
 from dsparkd.torch_drafter.config import Config
@@ -92,3 +94,17 @@ def test_a_real_drafter_gets_projected_rows_and_is_paused_since_its_drafts_do_no
 
         assert max(widths()) > 1
         eventually(lambda: widths() == {1})
+
+
+def test_eagle_3_drafts_the_same_after_a_radix_hit(tmp_path):
+    """It reads both rows and tokens."""
+    drafter, _ = eagle3(target := tmp_path / "target", tmp_path / "drafter")
+    prompt, model = [token % VOCABULARY for token in prompt_of(40, 5)], AutoModelForCausalLM.from_pretrained(target)
+    text = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=60, eos_token_id=None)[0].tolist()
+    with (
+        Worker(f"--drafter=dspark:{drafter}", f"--target={target}", "--threads=1") as worker,
+        Server(target, worker, "--skip-tokenizer-init") as server,
+    ):
+        first, second = [server.outputs([prompt], 60)[0] for _ in range(2)]
+    assert first["ids"] == second["ids"] == text[40:] and (first["cached_tokens"], second["cached_tokens"]) == (0, 39)
+    assert first["spec_verify_ct"] == second["spec_verify_ct"] < 59

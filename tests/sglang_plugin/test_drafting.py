@@ -110,12 +110,13 @@ def test_a_retracted_request_comes_back_with_its_whole_window(server, judge):
 
 
 def test_aborted_requests_give_their_slots_back(server, judge):
-    prompts = [new_prompt(8), new_prompt(8)]
+    """They are more than the slots, so that the next requests do not just take the holders' numbers."""
+    prompts = [new_prompt(8) for _ in range(4)]
     for prompt in prompts:
-        judge.teach(prompt, 100)
-    with server.held_at(16, server.outputs, prompts, 100) as outputs:
+        judge.teach(prompt, 50)
+    with server.held_at(16, server.outputs, prompts, 50) as outputs:
         server.post("abort_request", abort_all=True)
-    assert [output["finish_reason"]["type"] for output in outputs.result()] == ["abort"] * 2
+    assert [output["finish_reason"]["type"] for output in outputs.result()] == ["abort"] * 4
     expect_all_drafts_stand(server, judge, [new_prompt(8), new_prompt(8)])
 
 

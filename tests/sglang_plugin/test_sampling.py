@@ -1,5 +1,7 @@
 """Drafts keep the target's distribution, drawn or not, also when the drafter's vocabulary is padded further."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from rig import Worker
@@ -25,11 +27,18 @@ def target(folder):
 
 @pytest.fixture(scope="module")
 def drawing(folder, target):
+    """Some requests find no slot, and get fillers."""
     with (
-        Worker("--drafter=python:skewed:Skewed", *SHAPE, "--max-slots=64") as worker,
+        Worker("--drafter=python:skewed:Skewed", *SHAPE, "--max-slots=48") as worker,
         Server(folder, worker, *FLAGS, "--speculative-use-rejection-sampling", drafts=2) as server,
     ):
         yield server
+
+
+def expect_the_targets_distribution(server, target):
+    """On four times the samples that vLLM's suite takes, which are too few to show a slight error."""
+    fourfold = SimpleNamespace(answers=lambda prompts, *rest, **named: server.answers(4 * prompts, *rest, **named))
+    assert chi_square(fourfold, target) < CHI_SQUARE_LIMIT
 
 
 def expect_some_drafts_stand(server):
@@ -38,7 +47,7 @@ def expect_some_drafts_stand(server):
 
 
 def test_drawn_drafts_keep_the_distribution(drawing, target):
-    assert chi_square(drawing, target) < CHI_SQUARE_LIMIT
+    expect_the_targets_distribution(drawing, target)
     expect_some_drafts_stand(drawing)
 
 
@@ -53,9 +62,12 @@ def test_top_k_holds_for_drawn_drafts_beside_a_greedy_request(drawing, target):
 
 
 def test_drafts_that_are_not_drawn_keep_the_distribution(folder, target):
-    """The lookup drafter has no taps, and leaves some requests of a step without drafts."""
-    with Worker("--drafter=lookup", "--num-spec=2") as worker, Server(folder, worker, *FLAGS, drafts=2) as server:
-        assert chi_square(server, target) < CHI_SQUARE_LIMIT
+    """They are always the same token, which any error would favour or hold back."""
+    with (
+        Worker("--drafter=null", *SHAPE, "--max-slots=64") as worker,
+        Server(folder, worker, *FLAGS, drafts=2) as server,
+    ):
+        expect_the_targets_distribution(server, target)
         assert 3 in server.take_widths()
 
 
