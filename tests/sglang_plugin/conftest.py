@@ -10,7 +10,7 @@ from pathlib import Path
 FOLDERS = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "vllm_plugin")]
 sys.path[:0] = FOLDERS
 MODELS = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-USED_MODELS = {"llama", "qwen2", "gpt2"}
+USED_MODELS = {"llama", "qwen2", "gpt2", "gemma3_causal"}
 # No test may start from a spec that another run has saved.
 CACHE = tempfile.TemporaryDirectory()
 

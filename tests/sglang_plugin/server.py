@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import string
@@ -116,6 +117,10 @@ class Server:
 
     def answers(self, prompts, count, **sampling):
         return [output["ids"] for output in self.outputs(prompts, count, **sampling)]
+
+    def series(self):
+        page = requests.get(f"{self.url}/metrics", timeout=PATIENCE_S).text
+        return {name: float(value) for name, value in re.findall(r"^dsparkd_plugin_(\S+) (\S+)$", page, re.MULTILINE)}
 
     def take_widths(self):
         """The tokens that each request ran, for each verifying pass of the target since the last call."""

@@ -31,3 +31,4 @@ def test_a_chat_is_drafted_with_overlap_on_three_ranks_and_outlives_the_worker(t
         with server.held_at(len(prompt) + 4, chat.create, **request) as reply:
             judge.kill()
         assert reply.result().choices[0].message.content == answer and server.take_widths()[-1] == 1
+        judge.start()

@@ -1,7 +1,10 @@
 """Other drafters, targets and starts."""
 
 import json
+import subprocess
+import sys
 
+import pytest
 import torch
 from rig import NUM_SPEC, WINDOW, Worker, eventually, prompt_of
 from server import DEPTH, Judge, Server, save_chat_target
@@ -96,15 +99,41 @@ def test_a_real_drafter_gets_projected_rows_and_is_paused_since_its_drafts_do_no
         eventually(lambda: widths() == {1})
 
 
-def test_eagle_3_drafts_the_same_after_a_radix_hit(tmp_path):
+def test_eagle_3_drafts_the_same_after_a_radix_hit_and_in_a_replay(tmp_path):
     """It reads both rows and tokens."""
     drafter, _ = eagle3(target := tmp_path / "target", tmp_path / "drafter")
-    prompt, model = [token % VOCABULARY for token in prompt_of(40, 5)], AutoModelForCausalLM.from_pretrained(target)
+    prompt, model = (
+        [1 + token % (VOCABULARY - 1) for token in prompt_of(40, 5)],
+        AutoModelForCausalLM.from_pretrained(target),
+    )
     text = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=60, eos_token_id=None)[0].tolist()
+    recording, flags = tmp_path / "recording", ("--skip-tokenizer-init", "--enable-metrics")
     with (
-        Worker(f"--drafter=dspark:{drafter}", f"--target={target}", "--threads=1") as worker,
-        Server(target, worker, "--skip-tokenizer-init") as server,
+        Worker(f"--drafter=dspark:{drafter}", f"--target={target}", "--threads=1", "--max-engines=2") as worker,
+        Server(target, worker, *flags, record=str(recording), record_share=1) as server,
     ):
         first, second = [server.outputs([prompt], 60)[0] for _ in range(2)]
+        series = server.series()
+        # With the warm-up's.
+        eventually(lambda: len(list(recording.glob("*.safetensors"))) == 3)
+        command = [sys.executable, "-m", "dsparkd", "replay", "--json", recording, worker.endpoint]
+        (replayed,) = json.loads(subprocess.check_output(command))["workers"]
+    accepted_length = 1 + series["accepted_drafts_total"] / series["verified_rounds_total"]
+    assert replayed["engines_rounds"]["accepted_length"] == pytest.approx(accepted_length)
     assert first["ids"] == second["ids"] == text[40:] and (first["cached_tokens"], second["cached_tokens"]) == (0, 39)
     assert first["spec_verify_ct"] == second["spec_verify_ct"] < 59
+
+
+def test_a_target_with_sliding_layers_in_a_kv_pool_of_their_own(tmp_path):
+    """It has no inner taps, since SGLang gives those of this model without their residual."""
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * (DEPTH // 2), "sliding_window": 16}
+    save_chat_target(target := tmp_path / "target", "gemma3_text", tie_word_embeddings=True, **layers)
+    with Judge(tmp_path, target, taps=(-1, DEPTH)) as judge, Server(target, judge, "--skip-tokenizer-init") as server:
+        assert "Hybrid SWA" in server.log()
+        prompt = prompt_of(70, 6)
+        answer = judge.teach(prompt, 21)
+        judge.verdicts_on(server)
+        for cached in (0, 69):
+            (output,) = server.outputs([prompt], 21)
+            assert (output["ids"], output["cached_tokens"], output["spec_verify_ct"]) == (answer, cached, 5)
+        assert judge.verdicts_on(server) == {"right"}

@@ -46,7 +46,7 @@ def server(started, judge):
     judge.verdicts_on(started)
     started.take_widths()
     yield started
-    assert "the plug-in failed" not in started.log()
+    assert "the plug-in failed" not in started.log() and started.series()["short_windows_total"] == 0
 
 
 def expect_all_drafts_stand(server, judge, prompts, count=1 + 2 * WIDTH):
@@ -60,6 +60,19 @@ def expect_all_drafts_stand(server, judge, prompts, count=1 + 2 * WIDTH):
 def test_every_draft_stands(server, judge):
     expect_all_drafts_stand(server, judge, [new_prompt(40), new_prompt(3)], 1 + 15 * WIDTH)
     assert set(server.take_widths()) == {WIDTH}
+
+
+def test_the_servers_own_metrics_count_the_drafts_as_soon_as_it_is_idle(server, judge):
+    prompt = new_prompt(20)
+    judge.teach(prompt, 21, spoils_second_drafts=True)
+    before = server.series()
+    server.answers([prompt], 21)
+    rise = {name: value - before[name] for name, value in server.series().items()}
+    # With overlap, a step runs beyond the end of the request.
+    rounds = rise["verified_rounds_total"]
+    assert rounds in (10, 11) and rise["verified_drafts_total"] == rounds * NUM_SPEC
+    assert [rise[f'position_accepted_total{{position="{position}"}}'] for position in (1, 2, 3)] == [rounds, 0, 0]
+    assert rise['rounds_total{outcome="drafted"}'] >= rounds and rise["undrafted_seconds_total"] > 0
 
 
 def test_rejected_drafts_leave_no_rows_behind(server, judge):

@@ -14,6 +14,7 @@ from dsparkd_sglang_entry import NEWEST_TESTED_SGLANG, OLDEST_SGLANG
 # The methods that the plug-in calls or overrides, with the parameters that it names.
 METHODS = {
     "speculative.base_spec_worker:BaseSpecWorker.init_cuda_graphs": (),
+    "speculative.base_spec_worker:BaseSpecWorker.note_request_finished": (),
     "managers.tp_worker:TpModelWorker.forward_batch_generation": ("forward_batch", "is_verify", "capture_hidden_mode"),
     "model_executor.model_runner:ModelRunner._get_attention_backend": ("init_new_workspace",),
     "model_executor.forward_batch_info:ForwardBatch.mark_forward_metadata_ready": (),

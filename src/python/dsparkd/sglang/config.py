@@ -30,7 +30,7 @@ def read_options() -> Options:
         raise ConfigError('DSPARKD_OPTIONS is not a JSON object; give one like {"deadline_ms": 20}')
     if not (endpoint := os.environ.get("DSPARKD_ENDPOINT") or given.get("endpoint")):
         raise ConfigError("there is no endpoint; set DSPARKD_ENDPOINT=HOST:PORT")
-    return Options.parse({"name": "sglang", **given, "endpoint": endpoint}, "DSPARKD_OPTIONS")
+    return Options.parse({**given, "endpoint": endpoint}, "DSPARKD_OPTIONS")
 
 
 def find_suitable_spec(options: Options, model: Any) -> KnownSpec:

@@ -54,24 +54,40 @@ class Requests:
         self._tell_places: Callable[[], None] | None = None
 
     def before_launch(self, batch: Any) -> None:
-        core, change = self._drafting.core, self._drafting.change
-        for number, known in list(self._known.items()):
-            if known.request.kv.req_pool_idx != number:
-                del self._known[number]
-                change(partial(core.remove_request, number))
+        numbers = batch.req_pool_indices_cpu.tolist()
+        # With overlap, a request that has ended can still be in the step.
+        for number in self._known.keys() - numbers:
+            if self._has_left(number):
+                self._remove(number)
         # After each chunk of a prefill, the radix cache may swap the request's places for those of an equal prefix.
         is_prefill = batch.forward_mode.is_extend()
         prefixes = batch.prefix_lens if is_prefill else [request.kv.cache_protected_len for request in batch.reqs]
         changed: dict[int, int] = {}
-        for number, request, prefix in zip(batch.req_pool_indices_cpu.tolist(), batch.reqs, prefixes, strict=True):
+        for number, request, prefix in zip(numbers, batch.reqs, prefixes, strict=True):
             last = self._known.get(number)
             if last is None or last.request is not request or last.retractions != request.retraction_count:
                 last = self._known[number] = Known(request, request.retraction_count, request.seqlen)
-                change(partial(core.add_request, number, request.seqlen))
+                tokens = request.full_untruncated_fill_ids[: request.seqlen]
+                self._drafting.change(partial(self._drafting.core.add_request, number, request.seqlen, tokens=tokens))
             if prefix != last.placed_tokens:
                 last.placed_tokens = changed[number] = prefix
         if changed and self._kv_places is not None:
             self._fetch_places(self._kv_places, changed)
+
+    def after_finish(self) -> None:
+        """After the last request, no step may come to do the work that is left."""
+        if all(map(self._has_left, self._known)):
+            for number in list(self._known):
+                self._remove(number)
+            self._drafting.idle()
+
+    def _has_left(self, number: int) -> bool:
+        request = self._known[number].request
+        return bool(request.finished() or request.kv.req_pool_idx != number)
+
+    def _remove(self, number: int) -> None:
+        del self._known[number]
+        self._drafting.change(partial(self._drafting.core.remove_request, number))
 
     def _fetch_places(self, table: torch.Tensor, lengths: dict[int, int]) -> None:
         places = torch.cat([table[number, :length] for number, length in lengths.items()]).to("cpu", non_blocking=True)

@@ -97,10 +97,12 @@ class DsparkdWorker(BaseSpecWorker):  # type: ignore[misc]
         numbers = batch.req_pool_indices_cpu.numpy().astype(np.int64)
         is_prefill = batch.forward_mode.is_extend()
         drafts = None if is_prefill else self._collect(numbers)
-        if self.drafting is not None:
+        # With overlap, a step can run after its requests have ended. Nothing reads the KV that it writes.
+        drafting = None if all(request.finished() for request in batch.reqs) else self.drafting
+        if drafting is not None:
             with self._guard:
                 self._requests.before_launch(batch)
-            self.drafting.begin_step()
+            drafting.begin_step()
         step = self._prefill(batch) if is_prefill else self._verify(batch, drafts)
         result, output = step.result, step.result.logits_output
         if on_publish:
@@ -109,13 +111,18 @@ class DsparkdWorker(BaseSpecWorker):  # type: ignore[misc]
             # Only a step shows whether the model gives every tap. A server's first is its warm-up.
             self._taps.select(output, len(step.tokens))
             self._guard.is_serving = True
-        if self.drafting is not None:
+        if drafting is not None:
             self._requests.after_launch()
-            self.drafting.end_step(numbers, lambda: self._gather(batch, step), may_wait=on_publish is None)
+            drafting.end_step(numbers, lambda: self._gather(batch, step), may_wait=on_publish is None)
         # SGLang would copy them to the host.
         output.hidden_states = output.last_hidden_states = None
         result.next_draft_input = make_draft_input_v2(bonus_tokens=step.anchors, new_seq_lens=result.new_seq_lens)
         return result
+
+    def note_request_finished(self, **_: Any) -> None:
+        if self.drafting is not None:
+            with self._guard:
+                self._requests.after_finish()
 
     def _collect(self, numbers: NDArray[np.int64]) -> transfer.DeviceDrafts | None:
         """As wide as the step is to be. A request that has fewer drafts gets fillers."""
