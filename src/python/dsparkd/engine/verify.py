@@ -24,7 +24,8 @@ class Draft(NamedTuple):
 
     @classmethod
     def drawn(cls, token: int, support: NDArray[np.int32], q: NDArray[np.float32]) -> Draft:
-        """From a distribution as the core gives it, which may repeat a token and need normalising."""
+        """From a distribution as the core gives it, which may be padded, repeat a token and need normalising."""
+        support, q = support[q > 0], q[q > 0]
         distinct, firsts = np.unique(support, return_index=True)
         return cls(token, torch.tensor(distinct), torch.tensor(q[firsts] / q[firsts].sum()))
 
