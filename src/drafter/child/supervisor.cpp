@@ -170,8 +170,9 @@ Supervisor::Run Supervisor::run_child() {
   if (!process) return result;
 
   unloaded_ = result.ending == Ending::idle;
-  const std::string how =
-      end_child(*process, result.instance.get(), result.ending == Ending::fault ? kCrashGrace : kGrace);
+  // One that has not served holds up no step, so it has time to end with a status that tells why.
+  const bool is_urgent = result.ending == Ending::fault && result.instance != nullptr;
+  const std::string how = end_child(*process, result.instance.get(), is_urgent ? kCrashGrace : kGrace);
   result.reason += fmt::format(" (`{}` ended with {})", fmt::join(options_.command, " "), how);
   return result;
 }
