@@ -173,6 +173,7 @@ void Connector::open(const std::string& endpoint, Duration timeout, int cancel_f
   const Spec spec = offer ? fitted(options_, *offer) : options_.spec;
   if (const MessageLimits limits = limits_for(spec.geometry, offer); limits != kUsualLimits) {
     dialed.link.reset();
+    detail.clear();
     dialed = network_->dial(endpoint, limits, timeout);
     detail = dialed.description;
   }
