@@ -52,7 +52,8 @@ def test_a_probe_of_a_worker_that_hangs_holds_up_no_step_and_leaves_the_window_w
 
 def test_probes_find_out_that_drafts_have_become_good_without_verifying_any(paused, drafter):
     drafter.is_useless, paused.target_ms = False, 1000
-    for _ in range(2000):
+    # After so large a change, the earlier steps take thousands of further ones to fade from the fit.
+    for _ in range(20_000):
         if paused.step() > 1:
             break
         paused.core.finish_round()

@@ -50,13 +50,13 @@ def alone(client, slot, rows):
 @pytest.mark.parametrize(
     ("flags", "sizes"),
     [
-        ("", (2048, 4, 2048)),
+        ("", (2048, 256, 2048)),
         ("--max-slots 32", (2048, 32, 4096)),
         ("--max-slots 256", (2048, 256, 2048)),
-        ("--window 64", (64, 4, 256)),
-        ("--max-rows 300", (300, 4, 300)),
-        ("--max-rows 100", (2048, 4, 100)),
-        ("--window 32768 --max-slots 64", (32768, 64, 512)),
+        ("--window 64", (64, 256, 2048)),
+        ("--max-rows 300", (2048, 37, 300)),
+        ("--max-rows 100", (2048, 12, 100)),
+        ("--window 32768 --max-slots 64", (32768, 64, 2048)),
     ],
 )
 def test_a_checkpoints_default_sizes(flags, sizes):
@@ -67,7 +67,7 @@ def test_a_checkpoints_default_sizes(flags, sizes):
         geometry = dsparkd.Spec.from_json(worker.ready["spec"]).geometry
     assert (geometry.window, geometry.max_slots, geometry.max_rows) == sizes
     options = {flag[2:].replace("-", "_"): int(value) for flag, value in zip(words[::2], words[1::2], strict=True)}
-    assert read_spec(str(VANILLA), **options).geometry == geometry
+    assert read_spec(str(VANILLA), **{"max_slots": geometry.max_slots, **options}).geometry == geometry
 
 
 @KINDS

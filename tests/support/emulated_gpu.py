@@ -81,6 +81,7 @@ def session_with(fixture, window, dtype=torch.float32, self_check=False):
             stack.enter_context(patch.object(drafter.self_check, "check"))
         worker = stack.enter_context(dsparkd.Worker(drafter.TorchDrafter(model, spec, EmulatedGpu(CPU))))
         session = stack.enter_context(wire.Session(wire.connect(worker.endpoint), shape))
+        session.link.sock.settimeout(240)
         assert wire.frame_status(session.hello()) == wire.OK
         yield session
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing, suppress
 
@@ -120,17 +121,30 @@ def test_a_peer_that_keeps_the_memory_does_not_keep_its_pages():
         eventually(lambda: 512 * os.fstat(link.memory_fd).st_blocks < 256 << 10)
 
 
+SPINNING_ENGINE = """
+import os, sys, numpy, dsparkd
+with dsparkd.Client(sys.argv[1], spin_ms=1000, deadline_ms=60_000) as client:
+    client.wait_ready(60)
+    client.admit(0)
+    client.append(0, 0, numpy.zeros((1, client.spec.geometry.row_bytes), "uint8"))
+    os.getppid()
+    assert all(client.draft([dsparkd.Ask(0, 1)])[0].outcome == "drafted" for _ in range(int(sys.argv[2])))
+    os.getppid()
+"""
+
+
 @pytest.mark.release_only
 def test_no_system_call_while_both_ends_spin(tmp_path):
-    rounds, traces = 20_000, (tmp_path / "worker", tmp_path / "client")
-    worker_tracer, client_tracer = (["strace", "-f", "-o", trace] for trace in traces)
-    with Worker("--drafter=null", "--spin-ms=1000", prefix=worker_tracer) as worker:
-        bench = [DSPARKD, "bench", worker.endpoint("shm"), "--shapes=ping,1x2", f"--rounds={rounds}"]
-        subprocess.run([*client_tracer, *bench], capture_output=True, timeout=5 * PATIENCE_S, check=True)
-        os.kill(int(traces[0].read_text().split()[0]), signal.SIGTERM)
+    """Both poll for far longer than a busy machine keeps the other waiting."""
+    rounds, served, asked = 3000, tmp_path / "worker", tmp_path / "client"
+    with Worker("--drafter=null", "--spin-ms=1000", prefix=["strace", "-f", "-o", served]) as worker:
+        engine = [sys.executable, "-c", SPINNING_ENGINE, worker.endpoint("shm"), str(rounds)]
+        subprocess.run(["strace", "-o", asked, *engine], timeout=5 * PATIENCE_S, check=True)
+        os.kill(int(served.read_text().split()[0]), signal.SIGTERM)
         assert worker.wait() == 0
-    # Starting takes some, and on a busy machine an end is sometimes kept waiting for long enough to sleep.
-    assert all(100 < len(trace.read_text().splitlines()) < rounds for trace in traces)
+    # Starting takes some, and so do the worker's other threads.
+    assert 100 < len(served.read_text().splitlines()) < rounds
+    assert len(asked.read_text().split("getppid")[-2].splitlines()) < 30
 
 
 def test_an_idle_connection_keeps_no_core_busy_and_still_wakes_the_worker():

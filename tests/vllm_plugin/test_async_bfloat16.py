@@ -21,5 +21,6 @@ def test_every_window_is_right(tmp_path, monkeypatch):
         for _ in ("computed", "cached"):
             assert engine.answers(prompts, 10) == answers
         figures = engine.take_figures()
-        assert oracle.take_verdicts() == {"right": figures.outcomes["drafted"]}
+        # A request can end while its last round is in flight.
+        assert oracle.take_verdicts() == {"right": figures.outcomes["drafted"] + figures.outcomes["released"]}
     assert figures.accepted_drafts == 2 * figures.verified_rounds > 0

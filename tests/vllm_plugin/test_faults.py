@@ -63,6 +63,18 @@ def failures_of(llm):
     return llm.collective_rpc(lambda worker: worker.model_runner.speculator._guard.failures)[0]
 
 
+def verdicts_of(llm, oracle):
+    """Once the steps that were scheduled ahead have run, and the last round has come back."""
+
+    def finish_round(worker):
+        if drafting := worker.model_runner.speculator.drafting:
+            drafting.flush()
+            drafting.core.finish_round()
+
+    llm.collective_rpc(finish_round)
+    return oracle.take_verdicts()
+
+
 def test_the_warm_up_asks_for_no_drafts(llm, oracle):
     """vLLM leaves it out of an eager start."""
 
@@ -71,7 +83,7 @@ def test_the_warm_up_asks_for_no_drafts(llm, oracle):
 
         return run_mixed_prefill_decode_warmup(worker.model_runner, worker.execute_model, worker.sample_tokens, 16)
 
-    assert llm.collective_rpc(warm_up) == [True, True] and not oracle.take_verdicts()
+    assert llm.collective_rpc(warm_up) == [True, True] and not verdicts_of(llm, oracle)
 
 
 def test_a_request_that_is_named_like_the_warm_up_is_drafted_and_cached(llm, oracle, monkeypatch):
@@ -81,18 +93,18 @@ def test_a_request_that_is_named_like_the_warm_up_is_drafted_and_cached(llm, ora
     answer = oracle.teach(prompt, 5)
     for name in ("_warmup_0_", "a hit on its prefix"):
         assert answer_of(llm, prompt, 5, name) == answer
-        assert oracle.take_verdicts() == {"right": 2}
+        assert verdicts_of(llm, oracle) == {"right": 2}
 
 
 def test_two_groups_take_turns_on_both_ranks(llm, oracle, monkeypatch):
     prompts = [prompt_of(8, seed) for seed in range(20, 24)]
-    answers = [oracle.teach(prompt, 17) for prompt in prompts]
+    answers = [oracle.teach(prompt, 29) for prompt in prompts]
     scheduler, steps = llm.llm_engine.engine_core.engine_core.scheduler, []
     schedule = scheduler.schedule
     monkeypatch.setattr(scheduler, "schedule", lambda *given: (steps.append(schedule(*given)), steps[-1])[1])
-    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy(17), use_tqdm=False)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy(29), use_tqdm=False)
     assert [list(output.outputs[0].token_ids) for output in outputs] == answers
-    assert set(oracle.take_verdicts()) == {"right"} and len(steps) < 17
+    assert set(verdicts_of(llm, oracle)) == {"right"} and len(steps) < 29
     assert sum(len(step.num_scheduled_tokens) == 2 for step in steps) >= 4
 
 
@@ -106,12 +118,12 @@ def test_a_fault_in_a_step_costs_only_drafts_and_leaves_no_wrong_row(llm, oracle
     failures = failures_of(llm)
     fail_in(llm, function, {1, 2})
     assert answer_of(llm, prompt, 16) == answer
-    assert "wrong" not in oracle.take_verdicts() and failures_of(llm) > failures
+    assert "wrong" not in verdicts_of(llm, oracle) and failures_of(llm) > failures
 
     prompt = prompt_of(40, 10 + seed)
     answer = oracle.teach(prompt, 5)
     assert answer_of(llm, prompt, 5) == answer == answer_of(llm, prompt, 5)
-    assert oracle.take_verdicts() == {"right": 4}
+    assert verdicts_of(llm, oracle) == {"right": 4}
 
 
 def test_a_block_that_was_rewritten_in_a_failed_step_gives_no_rows_of_its_earlier_prompt(llm, oracle):
@@ -121,7 +133,7 @@ def test_a_block_that_was_rewritten_in_a_failed_step_gives_no_rows_of_its_earlie
     for _ in range(KV_BLOCKS // 3 + 1):
         assert llm.reset_prefix_cache()
         answer_of(llm, earlier, 1)
-    oracle.take_verdicts()
+    verdicts_of(llm, oracle)
     fail_in(llm, "plugin.transfer.HostCopy.start", {0})
     assert answer_of(llm, later, 1) == answer == answer_of(llm, later, 1)
-    assert oracle.take_verdicts() == {"short": 1}
+    assert verdicts_of(llm, oracle) == {"short": 1}

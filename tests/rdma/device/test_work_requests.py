@@ -4,7 +4,7 @@ import pytest
 from support.rdma import SCHEMES, SPIED_ON, Engine, spy_counts, start_worker
 
 ROUNDS = 20
-CALLS = ROUNDS + 1  # With the HELLO.
+CALLS = ROUNDS + 3  # With SPEC, HELLO and GOODBYE.
 
 
 @pytest.mark.parametrize(("scheme", "per_round"), [("rdma", 2), ("o1rdma", 3)])
@@ -16,7 +16,7 @@ def test_work_requests_per_round(scheme, per_round):
     # One more receive waits for the next request.
     assert served["sends"] + served["receives"] == per_round * CALLS + 1
     assert served["send_calls"] == served["signalled_sends"] == CALLS
-    assert served["inline_sends"] == served["sends"]
+    assert served["inline_sends"] >= served["sends"] - 1  # The spec may be too long.
     assert client["sends"] == client["receives"] == CALLS
 
 
