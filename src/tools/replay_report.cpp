@@ -31,10 +31,11 @@ std::string length_cell(const Verdicts& verdicts) {
   return verdicts.rounds() == 0 ? "-" : fmt::format("{:.2f}", verdicts.accepted_length());
 }
 
+/// As a share of all rounds, so that a column adds up to its accepted length less 1.
 std::string position_cell(const Verdicts& verdicts, std::size_t place) {
   if (place >= verdicts.verified.size()) return "-";
-  return fmt::format(
-      "{:.1f} %", 100 * static_cast<double>(verdicts.accepted[place]) / static_cast<double>(verdicts.verified[place]));
+  return fmt::format("{:.1f} %",
+                     100 * static_cast<double>(verdicts.accepted[place]) / static_cast<double>(verdicts.rounds()));
 }
 
 std::string time_cell(const Latency& times, double quantile) {

@@ -10,10 +10,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from support import process
 from support.toy_engine import BLOCK, SHAPE, VOCABULARY, WINDOW, Checker, ToyEngine, prompt_of
-from support.worker import Worker, eventually, run
+from support.worker import PATIENCE_S, Worker, eventually, run
 
 import dsparkd
 from dsparkd.engine_core import MIB
+from dsparkd.plugin import start
+from dsparkd.plugin.options import Options
 
 
 class Fallible(Checker):
@@ -165,6 +167,25 @@ def test_a_recording_that_was_cut_off_keeps_its_whole_requests(recorded, folder,
     assert result.returncode == 0 and result.stdout.startswith("1 requests, without 2 files")
     assert "it is cut off" in result.stderr and "its format has version 2" in result.stderr
     assert "has no recorded request" in replay(folder.parent, worker.endpoint, status=1)["error"]
+
+
+class Projecting(Checker):
+    def __init__(self):
+        super().__init__()
+        self.spec = dsparkd.Spec(dsparkd.Geometry(**SHAPE | {"taps": (0, 1)}))
+
+    def row_projection(self):
+        return dsparkd.Projection(np.zeros((4, 8), np.uint16), np.ones(4, np.float32), 0)
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_rows_are_whole_while_a_plug_in_records(folder, records):
+    with dsparkd.Worker(Projecting()) as worker:
+        options = Options.parse({"endpoint": worker.endpoint, "record": str(folder) if records else None})
+        known = start.KnownSpec(dsparkd.fetch_spec(worker.endpoint), is_from_worker=True)
+        with start.connect(options, known, max_requests=4, max_model_len=100, sampled=False) as client:
+            client.wait_ready(PATIENCE_S)
+            assert (ToyEngine(client, **options.core_options()).core.projection() is None) == records
 
 
 def test_by_default_one_request_in_ten_is_recorded(client, folder):

@@ -1,10 +1,15 @@
 """A slow or lost round leaves a line on each side, and the two name the cause."""
 
 import re
+import select
 import signal
+import socket
+import socketserver
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,6 +80,37 @@ def test_a_round_that_outlasts_a_freeze_has_the_same_split_on_both_sides(engine_
         ours = engine_line(3)
     assert largest_part(ours) == "queue" and parts_ms(ours).keys() == {"host", "link", "queue", "drafter"}
     assert parts_ms(ours)["queue"] == pytest.approx(parts_ms(theirs)["queue"], abs=0.11)
+
+
+@contextmanager
+def relay_to(worker, holds_requests):
+    """Gives its endpoint. While the event is set, it keeps each request for most of a deadline."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((worker.host, worker.port)) as theirs, suppress(ConnectionError):
+                other = {self.request: theirs, theirs: self.request}
+                while data := (source := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    if source is self.request and holds_requests.is_set():
+                        time.sleep(0.9 * DEADLINE_MS / 1000)
+                    other[source].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield SimpleNamespace(endpoint=lambda: f"tcp://127.0.0.1:{server.server_address[1]}")
+        finally:
+            server.shutdown()
+
+
+def test_a_slow_link_is_named(engine_line):
+    holds_requests = threading.Event()
+    with Worker() as worker, relay_to(worker, holds_requests) as relay, warm_engine(relay) as engine:
+        holds_requests.set()
+        engine.round()
+        holds_requests.clear()
+        assert largest_part(worker.wait_for_log(about(3))[0]) == "link"
+        assert "was lost" in (line := engine_line(3)) or largest_part(line) == "link"
 
 
 def test_a_slow_drafter_is_named(engine_line):

@@ -50,8 +50,8 @@ void StepQueue::add(Engine& engine, const Request& request, const protocol::Slot
     }
   }
   // Of its delay, the part during which the drafter or a stall kept this thread from reading it is the worker's.
-  const Time unread_until = std::max(busy_until_, last_stall_end(received));
-  caller.arrived = received - std::clamp(unread_until - job.sent, Duration{}, received - job.sent);
+  const Duration unread = std::max(busy_until_ - job.sent, stalled_since(job.sent, received));
+  caller.arrived = received - std::min(unread, received - job.sent);
   caller.engine = &engine;
   caller.connection = request.connection;
   caller.reply = request.reply;
@@ -141,7 +141,7 @@ void StepQueue::log_if_slow(const Job& job, Caller& caller) {
                                                        .link = caller.arrived - job.sent,
                                                        .queue = now_ - caller.arrived - job.drafter_time,
                                                        .drafter = job.drafter_time,
-                                                       .met_stall = last_stall_end(now_) > job.sent,
+                                                       .met_stall = stalled_since(job.sent, now_) > Duration{},
                                                        .verdict = "was slow or lost for its engine, but here took"});
   const Duration deadline = caller.late_after == kNever ? Company::kUsualDeadline : caller.late_after - job.sent;
   if (!protocol::is_slow(now_ - job.sent, deadline)) return;

@@ -63,8 +63,8 @@ class StepQueue {
   /// False if the drafter threw.
   bool run(const Scheduler::Turn& turn, const Company& present);
   void answer(const Job& job, Tally& tally);
-  [[nodiscard]] Time last_stall_end(Time now) const {
-    return parts_.stalls != nullptr ? parts_.stalls->last_end(now) : Time{};
+  [[nodiscard]] Duration stalled_since(Time since, Time now) const {
+    return parts_.stalls != nullptr ? parts_.stalls->time_since(since, now) : Duration{};
   }
   void log_if_slow(const Job& job, Caller& caller);
 
