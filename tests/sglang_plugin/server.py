@@ -69,7 +69,7 @@ class Server:
         self._log, self._passes, self._hold = (Path(self._folder.name, name) for name in ("log", "passes", "hold"))
         self._log.touch()
         self._passes.touch()
-        port, self._passes_taken = free_port(), 0
+        port, self._passes_taken, self._short_windows = free_port(), 0, 0
         self.url = f"http://127.0.0.1:{port}"
         arguments = [f"--model-path={model}", f"--port={port}", f"--nccl-port={free_port()}", *ON_CPU]
         arguments += ["--speculative-algorithm", "DSPARKD", *flags]
@@ -121,6 +121,10 @@ class Server:
     def series(self):
         page = requests.get(f"{self.url}/metrics", timeout=PATIENCE_S).text
         return {name: float(value) for name, value in re.findall(r"^dsparkd_plugin_(\S+) (\S+)$", page, re.MULTILINE)}
+
+    def take_short_windows(self):
+        taken, self._short_windows = self._short_windows, self.series()["short_windows_total"]
+        return self._short_windows - taken
 
     def take_widths(self):
         """The tokens that each request ran, for each verifying pass of the target since the last call."""

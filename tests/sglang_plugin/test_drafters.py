@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from rig import NUM_SPEC, WINDOW, Worker, eventually, prompt_of
-from server import DEPTH, Judge, Server, save_chat_target
+from server import DEPTH, Judge, Server, forked_after, save_chat_target
 from test_own_methods import VOCABULARY, eagle3
 from tiny import HIDDEN
 from transformers import AutoModelForCausalLM
@@ -137,3 +137,23 @@ def test_a_target_with_sliding_layers_in_a_kv_pool_of_their_own(tmp_path):
             (output,) = server.outputs([prompt], 21)
             assert (output["ids"], output["cached_tokens"], output["spec_verify_ct"]) == (answer, cached, 5)
         assert judge.verdicts_on(server) == {"right"}
+
+
+def test_a_fault_of_the_plug_in_costs_only_drafts_without_a_radix_cache(tmp_path):
+    save_chat_target(target := tmp_path / "target")
+    launch = forked_after(
+        "import dsparkd.plugin.transfer as t, os; start = t.HostCopy.start; "
+        f"t.HostCopy.start = lambda *given: 1 / 0 if os.path.exists('{tmp_path}/fault') else start(*given)"
+    )
+    flags = ("--skip-tokenizer-init", "--disable-radix-cache", "--max-running-requests=2")
+    with Judge(tmp_path, target) as judge, Server(target, judge, *flags, launch=launch) as server:
+        assert ", 0 for the row cache" in server.log()
+        prompt = prompt_of(20, 7)
+        answer = judge.teach(prompt, 9)
+        (tmp_path / "fault").touch()
+        (failed,) = server.outputs([prompt], 9)
+        (tmp_path / "fault").unlink()
+        judge.verdicts_on(server)
+        (mended,) = server.outputs([prompt], 9)
+        assert [(each["ids"], each["spec_verify_ct"]) for each in (failed, mended)] == [(answer, 8), (answer, 2)]
+        assert server.log().count("the plug-in failed") == 1 and judge.verdicts_on(server) == {"right"}

@@ -46,7 +46,7 @@ def server(started, judge):
     judge.verdicts_on(started)
     started.take_widths()
     yield started
-    assert "the plug-in failed" not in started.log() and started.series()["short_windows_total"] == 0
+    assert "the plug-in failed" not in started.log() and started.take_short_windows() == 0
 
 
 def expect_all_drafts_stand(server, judge, prompts, count=1 + 2 * WIDTH):
@@ -144,6 +144,25 @@ def test_a_grammar_holds_against_drafts_that_break_it_and_lets_others_stand(serv
     assert (known["ids"], known["spec_verify_ct"]) == (unknown["ids"][:17], 4)
 
 
+def test_a_penalty_gives_the_same_text_with_drafts(server, judge):
+    """This one favours repeats. The drafter knows the text only the second time."""
+    prompt, penalty = new_prompt(10), {"frequency_penalty": -2}
+    (undrafted,) = server.answers([prompt], 41, **penalty)
+    assert [undrafted[:33]] != server.answers([prompt], 33), "the penalty changes nothing"
+    judge.teach(prompt, 41, undrafted)
+    (drafted,) = server.outputs([prompt], 33, **penalty)
+    assert (drafted["ids"], drafted["spec_verify_ct"]) == (undrafted[:33], 8)
+
+
+def test_a_prompt_that_is_only_scored_leaves_its_rows_for_a_request_that_fills_the_context(server, judge):
+    prompt = new_prompt(241)
+    answer = judge.teach(prompt, 13)
+    assert server.answers([prompt], 0) == [[]]
+    (output,) = server.outputs([prompt], 13)
+    assert (output["ids"], output["cached_tokens"], output["spec_verify_ct"]) == (answer, 240, 3)
+    assert judge.verdicts_on(server) == {"right"}
+
+
 def test_logprobs_are_the_targets(server, judge, target):
     prompt = new_prompt(10)
     answer = judge.teach(prompt, 1 + 2 * WIDTH)
@@ -171,4 +190,7 @@ def test_a_chat_goes_on_one_token_a_step_when_the_worker_is_killed_and_drafting_
     assert [width for width, _ in itertools.groupby(widths)] == [WIDTH, 1] and widths.count(1) in (27, 28)
     judge.start()
     eventually(lambda: judge.verdicts_on(server) and WIDTH in server.take_widths())
+    # The worker may have come back in the middle of one of those requests.
+    judge.verdicts_on(server)
+    server.take_short_windows()
     expect_all_drafts_stand(server, judge, [new_prompt(30)])
