@@ -161,6 +161,8 @@ class EngineCore::Parts {
     projection = std::move(current);
     ++format_number_;
     windows.start_over(*spec_);
+    // No block has been written yet, so none is worth computing again.
+    if (planned_ == 0) windows.take_lost_rows();
   }
 
   void check_shape(const TargetStep& step) const {

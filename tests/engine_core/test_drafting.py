@@ -96,13 +96,13 @@ def test_it_tells_which_blocks_have_lost_their_rows(client):
     engine = ToyEngine(client, row_cache_mib=24 * WINDOW / MIB)
     first = engine.add(0, prompt_of(WINDOW, 5))
     engine.step()
-    assert engine.core.take_lost_blocks() is None and engine.core.take_lost_blocks() == []
+    assert engine.core.take_lost_blocks() == []
     engine.add(0, prompt_of(2 * BLOCK, 6))
     engine.step()
     assert engine.core.take_lost_blocks() == first.blocks[:2]
     engine.run()
     engine.step()
-    assert engine.core.take_lost_blocks() is None
+    assert engine.core.take_lost_blocks() is None and engine.core.take_lost_blocks() == []
 
 
 class Drawing(dsparkd.Drafter):
