@@ -93,7 +93,8 @@ class Oracle(Worker):
 
 def speculative_config(worker, *, config=None, **options):
     """With a fixed number of drafts, since the times of a busy CPU would otherwise decide it."""
-    options = {"endpoint": worker.endpoint, "deadline_ms": 1000 * PATIENCE_S, "drafts": NUM_SPEC, **options}
+    patience = {"deadline_ms": 1000 * PATIENCE_S, "connect_timeout_ms": 1000 * PATIENCE_S}
+    options = {"endpoint": worker.endpoint, **patience, "drafts": NUM_SPEC, **options}
     return {"method": "dsparkd", "speculator_options": options, **(config or {})}
 
 

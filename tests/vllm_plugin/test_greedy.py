@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from rig import NUM_SPEC, PATIENCE_S, TAPS, WINDOW, Engine, Oracle, eventually, prompt_of, speculative_config
+from rig import NUM_SPEC, PATIENCE_S, WINDOW, Engine, Oracle, eventually, prompt_of, speculative_config
 
 KV_BLOCKS = 12
 
@@ -209,16 +209,17 @@ def test_a_worker_that_hangs_costs_a_step_its_deadline_and_no_more(engine, oracl
     client.set_deadlines(30, 30)
     assert engine.answers([prompt], 3) == [answer]
     figures = engine.take_figures()
-    assert figures.outcomes["timeout"] == 1 and "raise deadline" in figures.line(client.status())
+    line = figures.line(client.status())
     (oracle.folder / "stall").unlink()
     client.set_deadlines(1000 * PATIENCE_S, 1000 * PATIENCE_S)
-    eventually(lambda: client.status().connected)
+    assert figures.outcomes["timeout"] == 1 and "raise deadline" in line
+    eventually(client.worker_stats)
 
 
-def test_the_oracle_notices_wrong_taps(engine, oracle):
-    """As they would be if vLLM's layer ids were taken for ours."""
+def test_the_oracle_notices_taps_in_the_wrong_order(engine, oracle, monkeypatch):
     prompt = prompt_of(10, 22)
     answer = oracle.teach(prompt, 3)
-    engine.runner.model.set_aux_hidden_state_layers(tuple(sorted(max(tap, 0) for tap in TAPS if tap < 30)))
+    taps = engine.runner.speculator._taps
+    monkeypatch.setattr(taps, "select", lambda *given, select=taps.select: select(*given)[::-1])
     assert engine.answers([prompt], 3) == [answer]
-    assert set(oracle.take_verdicts()) == {"wrong"} and engine.take_figures().accepted_drafts == 0
+    assert engine.take_figures().accepted_drafts == 0 and set(oracle.take_verdicts()) == {"wrong"}

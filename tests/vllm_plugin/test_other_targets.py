@@ -37,7 +37,7 @@ def test_a_target_that_vllm_runs_through_transformers(tmp_path):
         prompt = prompt_of(40, 2)
         answer = oracle.teach(prompt, 9)
         assert engine.answers([prompt], 9) == [answer]
-        assert oracle.take_verdicts() == {"right": 3}
+        assert engine.take_figures().outcomes["drafted"] == 3 and oracle.take_verdicts() == {"right": 3}
 
 
 def test_a_restart_without_the_worker_and_a_drafter_that_reads_only_tokens_of_a_model_that_gives_no_layers(tmp_path):

@@ -50,4 +50,5 @@ class Config:
 
 
 def _fields(model_json: str) -> dict[str, Any]:
-    return vars(json.loads(model_json, object_hook=lambda fields: SimpleNamespace(**fields)))
+    model: SimpleNamespace = json.loads(model_json, object_hook=lambda fields: SimpleNamespace(**fields))
+    return vars(model)

@@ -72,7 +72,7 @@ class Stage(nn.Module):
 
     def _balanced(self, logits: Tensor) -> Tensor:
         """Sinkhorn's iteration, towards rows and columns that each sum to 1."""
-        weights = logits.softmax(dim=-1) + self.streams.epsilon
+        weights: Tensor = logits.softmax(dim=-1) + self.streams.epsilon
         for dim in [-2, *[-1, -2] * (self.streams.sinkhorn_rounds - 1)]:
             weights = weights / (weights.sum(dim=dim, keepdim=True) + self.streams.epsilon)
         return weights
