@@ -85,17 +85,17 @@ def mtp(target, _):
 
 
 def rounds_of(llm, prompts):
-    """For each prompt: whether it hit the prefix cache, and each step's new tokens with the drafts that followed."""
+    """For each prompt: whether it hit the prefix cache, its answer, that answer's length by step, and the drafts."""
     engine, results = llm.llm_engine, []
     runner = engine.engine_core.engine_core.model_executor.driver_worker.worker.model_runner
-    propose, drafts = runner.speculator.propose, []
+    execute_model, requests, drafts = runner.execute_model, runner.req_states, []
 
-    def watched(*arguments, **options):
-        proposed = propose(*arguments, **options)
-        drafts.append(proposed[0].tolist())
-        return proposed
+    def watched(step, *arguments, **options):
+        for name, verified in step.scheduled_spec_decode_tokens.items():
+            drafts.append(requests.draft_tokens[requests.req_id_to_index[name], : len(verified)].tolist())
+        return execute_model(step, *arguments, **options)
 
-    runner.speculator.propose = watched
+    runner.execute_model = watched
     for number, prompt in enumerate(prompts):
         engine.add_request(str(number), {"prompt_token_ids": prompt}, greedy(NEW_TOKENS))
         lengths = []
@@ -125,6 +125,7 @@ def test_the_same_drafts_also_after_a_prefix_hit_with_another_continuation(save,
     own_method["num_speculative_tokens"] = NUM_SPEC
     assert ours == rounds_of(LLM(str(target), speculative_config=own_method, **ENGINE_ARGUMENTS, **options), prompts)
     assert [hit for hit, *_ in ours] == [False, True]
+    assert all(len(drafts) == len(lengths) - 1 for _, _, lengths, drafts in ours)
     assert all(len(lengths) < NEW_TOKENS for _, _, lengths, _ in ours), "no draft was accepted"
 
 
