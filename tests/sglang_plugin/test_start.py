@@ -82,6 +82,11 @@ def test_a_mamba_target_is_refused_by_name(tmp_path, worker):
     expect_refusal(complaint, tmp_path, worker, "--disable-radix-cache")
 
 
+def test_taps_that_sglang_would_give_wrongly_are_refused(tmp_path, worker):
+    save_chat_target(tmp_path, "gemma3_text")
+    expect_refusal("Gemma 3's inner layers without their residual", tmp_path, worker)
+
+
 def test_no_worker_and_no_saved_spec(target):
     absent = SimpleNamespace(endpoint=f"tcp://127.0.0.1:{free_port()}")
     expect_refusal(r"no spec came from .* within 0.1 s .*start `dsparkd serve`", target, absent, start_timeout_s=0.1)
