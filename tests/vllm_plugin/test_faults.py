@@ -6,6 +6,8 @@ from rig import Oracle, greedy, prompt_of, speculative_config
 from tiny import save_target
 
 KV_BLOCKS = 12
+# For an answer of 5 tokens: after the prompt, after its one step, and after the step that was scheduled ahead.
+ROUNDS = 3
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +95,7 @@ def test_a_request_that_is_named_like_the_warm_up_is_drafted_and_cached(llm, ora
     answer = oracle.teach(prompt, 5)
     for name in ("_warmup_0_", "a hit on its prefix"):
         assert answer_of(llm, prompt, 5, name) == answer
-        assert verdicts_of(llm, oracle) == {"right": 2}
+        assert verdicts_of(llm, oracle) == {"right": ROUNDS}
 
 
 def test_two_groups_take_turns_on_both_ranks(llm, oracle, monkeypatch):
@@ -123,7 +125,7 @@ def test_a_fault_in_a_step_costs_only_drafts_and_leaves_no_wrong_row(llm, oracle
     prompt = prompt_of(40, 10 + seed)
     answer = oracle.teach(prompt, 5)
     assert answer_of(llm, prompt, 5) == answer == answer_of(llm, prompt, 5)
-    assert verdicts_of(llm, oracle) == {"right": 4}
+    assert verdicts_of(llm, oracle) == {"right": 2 * ROUNDS}
 
 
 def test_a_block_that_was_rewritten_in_a_failed_step_gives_no_rows_of_its_earlier_prompt(llm, oracle):
