@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from rig import HIDDEN, KV_BLOCK, NUM_SPEC, VOCABULARY, WINDOW, wait_for_memory, worker
+from rig import BUILD, HIDDEN, KV_BLOCK, NUM_SPEC, VOCABULARY, WINDOW, wait_for_memory, worker
 
 import dsparkd
 from dsparkd.engine_core import EngineCore, TargetStep
@@ -90,6 +90,12 @@ def releasing(engine: Engine) -> Iterator[Sample]:
         yield Sample(thread_us(lambda: engine.core.remove_request(0)), 0)
 
 
+def serve_command() -> list[str]:
+    command = [str(BUILD / "dsparkd"), "serve", "--listen=127.0.0.1:0", "--log-level=error", "--drafter=null"]
+    command += [f"--hidden={HIDDEN}", "--taps=0", f"--vocab-size={VOCABULARY}", "--noise-token=0", "--spin-ms=0"]
+    return [*command, f"--window={WINDOW}", f"--num-spec={NUM_SPEC}", f"--max-slots={REQUESTS}", "--max-rows=4096"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=40, help="for each line (default: 40)")
@@ -102,7 +108,7 @@ def main() -> None:
     }
     print(f"{'':20}{'median µs':>10}{'p90 µs':>10}{'memcpy µs':>11}{'median ÷ bound':>16}")
     with (
-        worker("null", REQUESTS) as (address, _),
+        worker(serve_command()) as (address, _),
         dsparkd.Client(f"tcp://{address}", deadline_ms=10_000, spin_ms=0) as client,
     ):
         client.wait_ready()

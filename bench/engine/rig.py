@@ -20,12 +20,9 @@ HIDDEN, VOCABULARY, WINDOW, NUM_SPEC, KV_BLOCK = 4096, 151_936, 1024, 7, 16
 
 
 @contextmanager
-def worker(drafter: str, slots: int, *flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def worker(command: list[str]) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Gives its address and its process."""
-    command = [str(BUILD / "dsparkd"), "serve", "--listen=127.0.0.1:0", "--log-level=error", f"--drafter={drafter}"]
-    command += [f"--hidden={HIDDEN}", "--taps=0", f"--vocab-size={VOCABULARY}", "--noise-token=0", "--spin-ms=0"]
-    command += [f"--window={WINDOW}", f"--num-spec={NUM_SPEC}", f"--max-slots={slots}", "--max-rows=4096", *flags]
-    environment = {**os.environ, "PYTHONPATH": f"{BUILD}/python:{HERE}", "DSPARKD_PYTHON": sys.executable}
+    environment = {**os.environ, "PYTHONPATH": f"{BUILD}/python"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         assert process.stdout is not None
         try:

@@ -1,16 +1,16 @@
-"""A stand-in for two GPUs, by arithmetic for Qwen3-8B in bfloat16 on an H100, at a context of 1,024. It sleeps.
+"""A stand-in for two GPUs, by arithmetic for Qwen3-8B in bfloat16 on an H100, at a context of 1,024.
 
 Each token of a text is one more than the last. The drafter gets a fixed, random fifth of the vocabulary wrong.
 """
 
 from __future__ import annotations
 
+import sys
 import time
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from rig import NUM_SPEC, VOCABULARY
+from rig import HIDDEN, NUM_SPEC, VOCABULARY, WINDOW
 
 import dsparkd
 
@@ -32,14 +32,10 @@ def drafts_after(anchors: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.where(IS_MISSED[tokens], 0, tokens)
 
 
-def sleep_until(moment: float) -> None:
-    if (left := moment - time.perf_counter()) > 0:
-        time.sleep(left)
-
-
-def sleep_precisely() -> None:
-    """For this thread and those that it starts. The kernel would let each sleep run 50 µs over."""
-    Path("/proc/self/timerslack_ns").write_text("1")
+def spin_until(moment: float) -> None:
+    """As CUDA does by default when it waits for a GPU."""
+    while time.perf_counter() < moment:
+        pass
 
 
 class Good(dsparkd.Drafter):
@@ -47,14 +43,13 @@ class Good(dsparkd.Drafter):
 
     def __init__(self, geometry: dsparkd.Geometry) -> None:
         self.spec = dsparkd.Spec(geometry)
-        sleep_precisely()
 
     def step(self, batch: dsparkd.Batch) -> None:
         began = time.perf_counter()
         anchors = np.array([entry.anchor_token if entry.wanted else -1 for entry in batch.entries])
         batch.ids[:] = 0 if self.is_useless else drafts_after(anchors)
         batch.confidences[:] = CHANCE
-        sleep_until(began + self.slowdown * drafter_s(np.count_nonzero(anchors >= 0), len(batch.rows)))
+        spin_until(began + self.slowdown * drafter_s(np.count_nonzero(anchors >= 0), len(batch.rows)))
 
 
 class Slow(Good):
@@ -63,3 +58,11 @@ class Slow(Good):
 
 class Useless(Good):
     is_useless = True
+
+
+if __name__ == "__main__":
+    # In the worker's own process. As a child it would be a third polling thread, which two cores cannot run.
+    dsparkd.set_log_level("error")
+    sizes = {"window": WINDOW, "num_spec": NUM_SPEC, "max_slots": int(sys.argv[2]), "max_rows": 4096}
+    shape = dsparkd.Geometry(hidden=HIDDEN, taps=(0,), vocab_size=VOCABULARY, noise_token=0, **sizes)
+    dsparkd.serve({"good": Good, "slow": Slow, "useless": Useless}[sys.argv[1]](shape), listen="127.0.0.1:0")

@@ -7,6 +7,7 @@ the GPUs are a stand-in. The other two engines decode the same texts on a fake c
 from __future__ import annotations
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from rig import HIDDEN, KV_BLOCK, NUM_SPEC, VOCABULARY, wait_for_memory, worker
-from stand_in import AHEAD, drafter_s, drafts_after, sleep_precisely, sleep_until, target_s
+from rig import HERE, HIDDEN, KV_BLOCK, NUM_SPEC, VOCABULARY, wait_for_memory, worker
+from stand_in import AHEAD, drafter_s, drafts_after, spin_until, target_s
 
 import dsparkd
 from dsparkd.engine_core import EngineCore, TargetStep
@@ -25,6 +26,8 @@ from dsparkd.plugin.guard import Guard
 
 PROMPT_TOKENS, LONGEST_ANSWER, WARM_UP_S = 1024, 768, 3
 PLACES_PER_REQUEST = 2048
+# What the core commits at its start. A larger cache would still be growing, as a serving engine's does only at first.
+ROW_CACHE_MIB = 128
 WORKERS = ("good", "dead", "slow", "useless")
 
 
@@ -97,14 +100,18 @@ class Gpu:
         return time.perf_counter() >= self._copy[0]
 
     def wait(self, _requests: object) -> Any:
-        sleep_until(self._copy[0])
+        spin_until(self._copy[0])
         return self._copy[1]
 
 
 def remote_engine(size: int, client: dsparkd.Client) -> Iterator[Progress]:
     """It plans one step ahead and forms its groups as the vLLM plug-in does."""
     sizes = {"max_requests": size, "max_drafts": NUM_SPEC, "vocab_size": VOCABULARY, "kv_block_size": KV_BLOCK}
-    core, gpu, guard = EngineCore(client, **sizes, groups=None, memory_mib=8192, row_cache_mib=512), Gpu(), Guard()
+    core, gpu, guard = (
+        EngineCore(client, **sizes, groups=None, memory_mib=8192, row_cache_mib=ROW_CACHE_MIB),
+        Gpu(),
+        Guard(),
+    )
     drafting, traffic = Drafting(core, gpu, guard, None, log_s=np.inf), Traffic(size)
     guard.is_serving = True
     rows = np.ones((size * (1 + NUM_SPEC) + 16 * PROMPT_TOKENS, 2 * HIDDEN), np.uint8)
@@ -137,7 +144,7 @@ def remote_engine(size: int, client: dsparkd.Client) -> Iterator[Progress]:
         for request in traffic.ended():
             traffic.replace(request)
         drafting.end_step(batch, lambda step=step: step)
-        sleep_until(last_ends_at)
+        spin_until(last_ends_at)
     raise RuntimeError("the plug-in failed")
 
 
@@ -159,9 +166,9 @@ class Result(NamedTuple):
 
 
 def measure(size: int, kind: str, seconds: float, scheme: str) -> Result:
-    drafter = f"python:stand_in:{'Good' if kind == 'dead' else kind.title()}"
+    command = [sys.executable, str(HERE / "stand_in.py"), "good" if kind == "dead" else kind, str(size)]
     with (
-        worker(drafter, size) as (address, process),
+        worker(command) as (address, process),
         dsparkd.Client(scheme + address, bulk_deadline_ms=50) as client,
     ):
         client.wait_ready()
@@ -211,7 +218,6 @@ def main() -> None:
     parser.add_argument("--scheme", default="shm://", help="default: shm://")
     parser.add_argument("--plot", type=Path, help="an SVG file; it needs all the workers")
     arguments = parser.parse_args()
-    sleep_precisely()
     dsparkd.set_log_level("error")
     results = {}
     print("requests  worker   tokens/s  no drafter  local (drafts)  ÷ no drafter  ÷ local")
