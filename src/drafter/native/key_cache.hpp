@@ -11,14 +11,13 @@
 #include "drafter/checkpoint/model.hpp"
 #include "drafter/native/buffer.hpp"
 #include "drafter/native/kernels.hpp"
+#include "drafter/native/packing.hpp"
 #include "dspark/drafter.hpp"
 
 namespace dspark::native {
 
 /// Writes a head in `KeyFormat::int16`.
 inline void narrow_head(std::span<const float> head, std::byte* cell) {
-  // Adding this leaves the nearest integer in a float's low bits, which is far quicker than a call of `lrint`.
-  constexpr float kRounder = 0x1.8p23F;
   constexpr float kLastLevel = std::numeric_limits<std::int16_t>::max();
   float largest = 1e-30F;
   for (const float value : head) largest = std::max(largest, std::abs(value));

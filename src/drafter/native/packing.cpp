@@ -7,9 +7,6 @@
 namespace dspark::native {
 namespace {
 
-/// Adding this rounds to a whole number and leaves it in the low bits.
-constexpr float kRounder = 0x1.8p23F;
-
 void pack_bf16(const BandRow& weights, const Column& to) {
   for (std::size_t k = 0; k < to.depth; k += 2) {
     store(to.block, (k / 2 * to.panel_width + to.index) * 2 * kBf16Bytes, std::array{weights[k], weights[k + 1]});

@@ -6,6 +6,9 @@
 
 namespace dspark::native {
 
+/// Adding this leaves the nearest integer in a float's low bits, which is far quicker than a call of `lrint`.
+inline constexpr float kRounder = 0x1.8p23F;
+
 /// One output's weights within one band, padded with zeros.
 using BandRow = std::array<std::uint16_t, kMaxDepth>;
 
