@@ -46,7 +46,7 @@ class MoodyChild(Child):
                 self.spec["offers_greedy"] = False
         super().attach()
         if mood() == "exit when loaded":
-            sys.exit(0)
+            os._exit(0)  # On a busy machine, Python would close the socket and be killed before it had ended.
 
     def call(self, op, *arguments):
         outcome = super().call(op, *arguments)
