@@ -25,12 +25,14 @@ class Witness final : public Drafter {
   void begin_session(std::uint32_t max_model_len, Mode mode) override { inner_->begin_session(max_model_len, mode); }
   void step(const Batch& batch) override {
     allocations = test::allocations_on_this_thread();
+    if (copies_arena) arena_copy.assign(arena_.begin(), arena_.end());
     rows_offset = batch.rows.data() - arena_.data();
     inner_->step(batch);
   }
 
-  [[nodiscard]] Bytes arena() const { return arena_; }
-
+  /// Only the data thread may read the arena itself, since the next message overwrites it.
+  std::atomic<bool> copies_arena{false};
+  std::vector<std::byte> arena_copy;
   std::atomic<std::uint64_t> allocations{0};
   std::atomic<std::ptrdiff_t> rows_offset{0};
 
@@ -86,8 +88,11 @@ TEST_P(HotPath, AStepAllocatesNothing) {
 TEST_P(HotPath, TheDrafterReadsTheOnlyCopyOfTheRows) {
   constexpr std::byte kMark{0xA7};
   run_round({});
+  witness.copies_arena = true;
   run_round(kMark);
-  const Bytes arena = witness.arena();
+  // Reading this also makes the copy visible to this thread.
+  ASSERT_GT(witness.rows_offset, 0);
+  const Bytes arena = witness.arena_copy;
   const std::vector<std::byte> rows(4 * spec.geometry.row_bytes(), kMark);
   const auto find_from = [&](std::ptrdiff_t offset) {
     const Bytes rest = arena.subspan(static_cast<std::size_t>(offset));
