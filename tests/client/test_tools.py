@@ -259,12 +259,13 @@ def kill_in_mid_run(worker):
 
 
 def test_hammer_rides_out_a_restart():
-    only_cut_and_idle = ["--skip", "prefix,burst,oversubscribe,rollback", "--rounds", 2, "--idle-seconds", 2]
-    with Worker("--drafter", "hash") as first, hammering(first.endpoint("o1tcp"), *only_cut_and_idle) as hammer:
+    """With no idle gap, in which the client would reconnect before any round had failed."""
+    only_cuts = ["--skip", "prefix,burst,oversubscribe,idle,rollback", "--seconds", 3]
+    with Worker("--drafter", "hash") as first, hammering(first.endpoint("o1tcp"), *only_cuts) as hammer:
         kill_in_mid_run(first)
         with Worker("--drafter", "hash", port=first.port):
             report = json.loads(hammer.communicate(timeout=PATIENCE_S)[0])
-    assert (hammer.returncode, report["rounds_checked"], report["outages"]) == (0, 2, 1)
+    assert (hammer.returncode, report["verdict"], report["outages"]) == (0, "clean", 1)
 
 
 def test_hammer_does_not_pass_a_worker_that_went_away():
