@@ -118,15 +118,17 @@ def test_a_worker_that_forks_keeps_its_registered_memory():
 
 
 def test_a_low_memlock_limit_is_explained():
-    advice = r"6\d\.\d MiB must be locked in memory and the limit is 8.0 MiB.*LimitMEMLOCK=.*--ulimit memlock="
+    advice = r"\.\d MiB must be locked in memory and the limit is 8.0 MiB.*LimitMEMLOCK=.*--ulimit memlock="
     serve = [DSPARKD, "serve", f"--listen={HOST}:0", f"--allow={HOST}", "--max-connections=2", "--rdma=require"]
     done = subprocess.run([*AS_NOBODY_WITH_8_MIB, *serve], capture_output=True, timeout=PATIENCE_S, check=False)
     assert done.returncode == 1
-    assert re.search(f"cannot register memory with {DEVICE}.*{advice}", json.loads(done.stdout)["error"]["message"])
+    assert re.search(
+        f"cannot register memory with {DEVICE}.* 6[0-9]{advice}", json.loads(done.stdout)["error"]["message"]
+    )
 
     with start_worker(prefix=AS_NOBODY_WITH_8_MIB) as worker:
         assert schemes_of(worker) == ["tcp", "o1tcp"]
-        worker.wait_for_log(f"serving TCP only.*{advice}")
+        worker.wait_for_log(f"serving TCP only.* 33{advice}")
 
 
 def test_a_bare_endpoint_takes_the_best_scheme_afresh():
