@@ -13,6 +13,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(BUILD / "python"), os.path.dirna
 os.environ["DSPARKD_PYTHON"] = sys.executable
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that none is left to run alone at the end."""
+    first = ("tests/rdma/", "tests/torch_drafter/", "tests/native/")
+    items.sort(key=lambda item: next((i for i, start in enumerate(first) if item.nodeid.startswith(start)), len(first)))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """A laptop may lack what a test needs. CI may not."""
