@@ -126,7 +126,8 @@ def test_the_same_drafts_also_after_a_prefix_hit_with_another_continuation(save,
     assert ours == rounds_of(LLM(str(target), speculative_config=own_method, **ENGINE_ARGUMENTS, **options), prompts)
     assert [hit for hit, *_ in ours] == [False, True]
     assert all(len(drafts) == len(lengths) - 1 for _, _, lengths, drafts in ours)
-    assert any(len(lengths) < NEW_TOKENS for _, _, lengths, _ in ours), "no draft was accepted"
+    _, _, lengths_after_hit, _ = ours[1]
+    assert len(lengths_after_hit) < NEW_TOKENS, "no draft was accepted after the prefix hit"
 
 
 def test_lookup_suits_a_target_with_no_flags(tmp_path):
