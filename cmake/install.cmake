@@ -10,7 +10,7 @@ target_compile_features(dspark PUBLIC cxx_std_20)
 target_include_directories(dspark PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # Raise the SOVERSION whenever a public struct or virtual table changes. Compatibility is promised for source only.
-set_target_properties(dspark PROPERTIES SOVERSION 1 LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(dspark PROPERTIES SOVERSION 2 LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(dspark PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 include(CMakePackageConfigHelpers)

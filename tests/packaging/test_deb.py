@@ -38,7 +38,7 @@ def test_it_depends_on_the_libraries_that_it_loads(package):
 
 def test_its_library_exports_only_what_the_headers_declare(usr):
     headers = "".join(header.read_text() for header in (usr / "include" / "dspark").iterdir())
-    (library,) = usr.glob("lib/**/libdspark.so.1")
+    (library,) = usr.glob("lib/**/libdspark.so.2")
     symbols = output("nm", "--dynamic", "--defined-only", "--demangle", "--just-symbols", library).splitlines()
     assert any("Client::draft" in symbol for symbol in symbols)
     for symbol in symbols:
