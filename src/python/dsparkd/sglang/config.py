@@ -39,7 +39,7 @@ def find_suitable_spec(options: Options, model: Any) -> KnownSpec:
     saved = SavedSpec(Path(envs.SGLANG_CACHE_DIR.get(), "dsparkd").expanduser(), model.model_path, options.endpoint)
     known, text = find_spec(options, saved), model.hf_text_config
     TargetShape(text.hidden_size, text.num_hidden_layers, model.vocab_size).check(known.spec.geometry)
-    if text.model_type == "gemma3_text" and set(known.spec.geometry.taps) - {text.num_hidden_layers}:
+    if text.model_type == "gemma3_text" and any(0 <= tap < text.num_hidden_layers for tap in known.spec.geometry.taps):
         raise ConfigError("SGLang gives Gemma 3's inner layers without their residual; serve `lookup`, or use vLLM")
     if known.is_from_worker:
         saved.write(known.spec)
