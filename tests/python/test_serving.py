@@ -1,12 +1,15 @@
 """A worker under an engine's traffic: the harness for it, its figures, and what a client does with late replies."""
 
 import json
+import struct
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import wire
 from support.fleet import Engine
 from support.monitor import scrape
 from support.python_drafters import geometry_of
@@ -67,6 +70,31 @@ def test_a_late_reply_keeps_the_connection_and_is_counted(capfd):
         eventually(lambda: client.draft([dsparkd.Ask(0, 1)])[0].outcome == "drafted")
         assert capfd.readouterr().err.count("connected to") == 1
         assert scrape(worker.metrics_port)['dsparkd_engine_late_rounds_total{place="0",engine="late"}'] == 1
+
+
+def test_rows_dropped_with_a_connection_are_not_blamed_on_the_drafter(capfd):
+    shape, deadlines_extension, internal = replace(SMALL, window=1024, max_rows=1024), 128, 4
+
+    class Slow(dsparkd.Drafter):
+        spec = dsparkd.Spec(geometry_of(shape), identity=bytes.fromhex(shape.identity))
+
+        def step(self, batch):
+            time.sleep(0.02 * len(batch.rows))
+
+    def step(entry):
+        message = bytearray(session.step_message([entry]))
+        struct.pack_into("<HH", message, wire.HEADER.size + 28, 2000, 50)
+        return wire.drafts(session.link.call(bytes(message)))[0].status
+
+    hello = bytearray(shape.hello())
+    struct.pack_into("<I", hello, 76, deadlines_extension)
+    with dsparkd.Worker(Slow()) as worker, wire.Session(wire.StubLink("127.0.0.1", worker.port), shape) as session:
+        session.call(wire.HELLO, bytes(hello))
+        assert step(wire.Entry(0, 1, 0, 1000, 1000, flags=0)) == 0
+        session.call(wire.HELLO, bytes(hello))
+        assert step(wire.Entry(0, 1, 1000, 1, 1001)) == internal
+    log = capfd.readouterr().err
+    assert "waiting rows were dropped" in log and "the drafter failed" not in log
 
 
 def test_the_time_that_a_step_waits_for_another_engines_is_the_workers():

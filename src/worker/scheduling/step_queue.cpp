@@ -5,6 +5,9 @@ namespace {
 
 using std::chrono::milliseconds;
 
+constexpr std::string_view kLostRows =
+    "its waiting rows were dropped, as when a connection ends, and must be sent again";
+
 std::uint32_t clamped_us(Duration span) {
   return static_cast<std::uint32_t>(std::min<std::int64_t>(whole_us(span), std::numeric_limits<std::uint32_t>::max()));
 }
@@ -118,7 +121,7 @@ void StepQueue::answer(const Job& job, Tally& tally) {
 
   tally.served += finished.served_entries;
   if (finished.failed_entries > 0) {
-    if (!job.threw) log_("an entry was answered INTERNAL: {}", finished.fault);
+    if (!job.threw) log_("an entry was answered INTERNAL: {}", job.lost_rows ? kLostRows : finished.fault);
     if (tally.failed == 0) parts_.drafter->check_health();
     reset(finished.reset_slots, (*parts_.clock)());
     tally.failed += finished.failed_entries;

@@ -43,6 +43,7 @@ Job& Workload::add(const Job& job) {
     // The window rule: rows from the entry's first on are replaced, and those before its range have left the window.
     backlog_.keep(entry.slot, {entry.range.begin, entry.first_pos});
     (slot.lost_rows ? added.failed : added.open).insert(index);
+    added.lost_rows |= slot.lost_rows;
     slot = {job.place, index, entry.range.begin,
             backlog_.positions(entry.slot).empty() ? job.sent : slot.waiting_since};
   }

@@ -37,6 +37,8 @@ struct Job {
   bool threw = false;
   /// There was no time for some of its decoding requests.
   bool was_shed = false;
+  /// An entry failed because its slot's backlog had been dropped.
+  bool lost_rows = false;
 };
 
 /// One slot's part of a batch.
