@@ -1,5 +1,7 @@
 #include "worker/scheduling/scheduler.hpp"
 
+#include <utility>
+
 namespace dspark::worker {
 namespace {
 

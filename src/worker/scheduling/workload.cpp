@@ -1,5 +1,7 @@
 #include "worker/scheduling/workload.hpp"
 
+#include <utility>
+
 namespace dspark::worker {
 namespace {
 
