@@ -1,6 +1,7 @@
 #include "engine/policy.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace dspark::engine {
 namespace {

@@ -1,5 +1,7 @@
 #include "tools/traffic.hpp"
 
+#include <algorithm>
+
 namespace dspark::tools {
 
 ServingTraffic::ServingTraffic(const TrafficShape& shape, const Geometry& geometry, std::uint64_t seed)
