@@ -59,7 +59,7 @@ std::vector<Socket> bind_listeners(const NetworkOptions& options) {
     int error = 0;
     for (SocketAddress address : HostPort::parse(text).resolve()) {
       if (listeners.size() > first) address.set_port(SocketAddress::local_of(listeners[first].fd()).port());
-      if (auto listener = listen_on(address)) {
+      if (auto listener = bind_to(address)) {
         listeners.push_back(std::move(*listener));
         continue;
       }
@@ -72,12 +72,20 @@ std::vector<Socket> bind_listeners(const NetworkOptions& options) {
   return listeners;
 }
 
+void listen_on_all(const std::vector<Socket>& listeners) {
+  for (const Socket& listener : listeners) {
+    const std::string address = SocketAddress::local_of(listener.fd()).text();
+    if (!start_listening(listener)) throw_cannot_listen(address, errno);
+  }
+}
+
 }  // namespace
 
 void check_options(const NetworkOptions& options) {
   std::ignore = AllowList(options.allow);
   std::ignore = Key::load(options.key_file);
   const std::vector<Socket> listeners = bind_listeners(validated(options));
+  listen_on_all(listeners);
   for (const auto& acceptor : make_acceptors(options)) {
     for (const Socket& listener : listeners) acceptor->check_address(SocketAddress::local_of(listener.fd()));
   }
@@ -129,6 +137,8 @@ void NetworkTransport::open(MessageLimits limits, const Arena& arena) {
   if (!locked && !(lock_in_memory(arena.bytes) && lock_in_memory(reply_buffers_.bytes()))) {
     log::warn("the buffers may be swapped out: {}", memlock_advice(arena.bytes.size() + reply_buffers_.bytes().size()));
   }
+  // Last, or a client that came while RDMA's memory was being registered would settle for TCP.
+  listen_on_all(listeners);
   admission_.emplace(Admission::Setup{service_, limits, allow_, key_, std::move(listeners), std::move(seats),
                                       &handover_, &acceptors_});
 }

@@ -61,14 +61,22 @@ void tune_socket(int fd) {
   set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
 }
 
-std::optional<Socket> listen_on(const SocketAddress& address) {
+std::optional<Socket> bind_to(const SocketAddress& address) {
   Fd fd(::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd) return {};
   set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (address.family() == AF_INET6) set_option(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, 1);
   tune_socket(fd.get());  // Accepted sockets inherit it.
-  if (::bind(fd.get(), address.get(), address.size()) != 0 || ::listen(fd.get(), SOMAXCONN) != 0) return {};
+  if (::bind(fd.get(), address.get(), address.size()) != 0) return {};
   return Socket(std::move(fd));
+}
+
+bool start_listening(const Socket& socket) { return ::listen(socket.fd(), SOMAXCONN) == 0; }
+
+std::optional<Socket> listen_on(const SocketAddress& address) {
+  std::optional<Socket> socket = bind_to(address);
+  if (!socket || !start_listening(*socket)) return {};
+  return socket;
 }
 
 }  // namespace dspark::transport

@@ -53,7 +53,11 @@ std::optional<std::size_t> bytes_moved(ssize_t result);
 /// Sets the options that every connection of ours has, at either end.
 void tune_socket(int fd);
 
-/// A non-blocking listener, or nothing with errno set.
+/// A non-blocking socket that has its port but still refuses connections, or nothing with errno set.
+std::optional<Socket> bind_to(const SocketAddress& address);
+/// False with errno set.
+bool start_listening(const Socket& socket);
+/// Both of those.
 std::optional<Socket> listen_on(const SocketAddress& address);
 
 }  // namespace dspark::transport

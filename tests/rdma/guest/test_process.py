@@ -11,13 +11,13 @@ import struct
 import subprocess
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from support import wire
 from support.rdma import DEVICE, GEOMETRY, GID_INDEX, HOST, PING, SCHEMES, Engine, schemes_of, start_worker
-from support.worker import BUILD, DSPARKD, PATIENCE_S, ROOT, eventually
+from support.worker import BUILD, DSPARKD, PATIENCE_S, ROOT, eventually, listen_flags
 
 CYCLES = 200 if os.environ.get("DSPARK_SOAK") == "1" else 9
 PEERS = {"o1rdma": BUILD / "ofl_rdma_peer", "rdma": BUILD / "cm_rdma_peer"}
@@ -150,6 +150,25 @@ def test_a_bare_endpoint_takes_the_best_scheme_afresh():
         with start_worker("--allow", HOST, host="0.0.0.0", port=worker.port):
             engine.wait_for_link("rdma://")
             engine.draft()
+
+
+def test_a_starting_worker_answers_on_tcp_only_once_it_listens_for_rdma():
+    """Otherwise an engine that reconnects while the buffers are being registered would settle for a worse scheme."""
+
+    def listens_for_rdma_once_connected():
+        with suppress(OSError), closing(wire.StubLink(HOST, 18620)) as link:
+            worker.send_signal(signal.SIGSTOP)
+            listeners = subprocess.check_output(["rdma", "resource", "show", "cm_id", "state", "LISTEN"], text=True)
+            worker.send_signal(signal.SIGCONT)
+            # It fails if this was the worker's early check of its port.
+            link.call(PING)
+            return [f"{HOST}:18620" in listeners]
+
+    with subprocess.Popen([DSPARKD, "serve", *listen_flags(HOST, 18620), "--max-connections=16"]) as worker:
+        try:
+            assert eventually(listens_for_rdma_once_connected) == [True]
+        finally:
+            worker.kill()
 
 
 def held_by(worker):
