@@ -1,5 +1,7 @@
 """What the engine core asks for and waits for, against a real worker. policy_test.cpp has the choices themselves."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.toy_engine import BLOCK, NUM_SPEC, SHAPE, VOCABULARY, WINDOW, ToyEngine, prompt_of
@@ -8,6 +10,8 @@ from support.worker import PATIENCE_S
 import dsparkd
 from dsparkd.engine_core import MIB
 from dsparkd.plugin import drafts_file
+from dsparkd.plugin.drafting import Drafting
+from dsparkd.plugin.guard import Guard
 
 
 def run_until_paused(engine):
@@ -131,3 +135,18 @@ def test_the_chance_of_a_drawn_draft_does_not_depend_on_the_draw(sample):
         engine.core.submit(plan, step._replace(samples=step.samples + sample))
         even, odd = engine.core.collect(step.requests).chances
     assert (even == odd).all() == sample
+
+
+def test_an_engine_that_falls_idle_logs_its_rounds_once_in_an_interval(client, monkeypatch, caplog):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("dsparkd.plugin.drafting.time", clock)
+    caplog.set_level("INFO", "dsparkd.plugin")
+    engine = ToyEngine(client)
+    drafting = Drafting(engine.core, None, Guard(), None, log_s=10)
+    engine.add(0, prompt_of(5, 2))
+    for now_s, lines in ((9, 0), (10, 1), (19, 1), (20, 2)):
+        clock.monotonic = lambda now_s=now_s: now_s
+        engine.step()
+        engine.step()
+        drafting.idle()
+        assert caplog.text.count("dsparkd: rounds: drafted") == lines

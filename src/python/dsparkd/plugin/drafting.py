@@ -44,7 +44,8 @@ class Drafting:
         self._pending: tuple[StepPlan, NDArray[np.int64]] | None = None
         self._changes: deque[Callable[[], None]] = deque()
         self._log_interval_s = log_s
-        self._log_at = time.monotonic() + log_s
+        self._logged_at = time.monotonic()
+        self._log_at = self._logged_at + log_s
         if (memory := core.memory()).slots:
             log.info(
                 "dsparkd: %d slots with a window of %d at %s, with %s rows; %d MiB for windows, %d for the row cache",
@@ -115,6 +116,9 @@ class Drafting:
         with self._guard:
             if self._metrics:
                 self._metrics.write()
+            # Otherwise a lone request that is shorter than the interval would get no line.
+            if time.monotonic() >= self._logged_at + self._log_interval_s:
+                self._log_figures()
 
     def close(self) -> None:
         with self._guard, self.core.client:
@@ -126,4 +130,5 @@ class Drafting:
     def _log_figures(self) -> None:
         self._log_at = time.monotonic() + self._log_interval_s
         if (figures := self.core.take_figures()).outcomes:
+            self._logged_at = time.monotonic()
             log.info("dsparkd: %s", figures.line(self.core.client.status()))
