@@ -26,7 +26,10 @@ class Moody:
     status_file: Path
 
     def step(self, mood):
-        return self.engine.step([wire.Entry(0, 1, 0, 1, 1, anchor_token=mood)])[0].status
+        status = self.engine.step([wire.Entry(0, 1, 0, 1, 1, anchor_token=mood)])[0].status
+        # The worker replies before it judges the drafter's health, and has done both when it reads the next message.
+        self.engine.call(wire.PING)
+        return status
 
     def assert_dead_of(self, cause):
         reason = self.process.stdout.readline()
