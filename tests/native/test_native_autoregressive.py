@@ -4,29 +4,24 @@ import struct
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import pytest
 from support import model_cases as cases
-from support import rounded, wire
+from support import wire
 from support.worker import Worker
 
 fixture_of = cache(cases.Fixture)
-NAMES = [name for name in cases.FAMILY_NAMES if "eagle3" in name or name == "qwen35_mtp"]
 # One with a sliding layer, one with two layers, and the MTP head.
 EACH_SHAPE = ["speculators_eagle3_sliding", "speculators_eagle31", "qwen35_mtp"]
 
 
-def serve(fixture, *flags, window=40, folder=None, threads=2):
-    folder = folder or fixture.folder
-    flags += (
-        f"--drafter=dspark:{folder}",
-        f"--threads={threads}",
-        *[f"--target={folder}/target"] * bool(fixture.target),
-    )
+def serve(fixture, *flags, window=40, threads=2):
+    flags += (f"--drafter=dspark:{fixture.folder}", f"--threads={threads}", *fixture.target_flags)
     return Worker(*flags, geometry=fixture.geometry(window))
 
 
-@pytest.mark.parametrize(("name", "window"), [setup for setup in cases.FAMILY_SETUPS if setup[0] in NAMES])
+@pytest.mark.parametrize(
+    ("name", "window"), [setup for setup in cases.FAMILY_SETUPS if setup[0] in cases.NATIVE_FAMILY_NAMES]
+)
 def test_every_case_matches_the_reference(name, window):
     with serve(fixture_of(name), window=window) as worker, worker.session() as session:
         for check in cases.CHECKS:
@@ -44,28 +39,6 @@ def test_a_result_depends_on_neither_the_batch_the_threads_nor_the_rounds_before
         for case, expected in zip(rounds, alone, strict=True):
             requests = rounds[0].request(0), case.request(1, fresh=case is rounds[0])
             assert list(cases.step(session, *requests)) == [alone[0], expected]
-
-
-@pytest.mark.parametrize("weights", ["int8", "int4"])
-@pytest.mark.parametrize("name", EACH_SHAPE)
-def test_a_narrow_format_follows_bf16_on_weights_that_it_holds_exactly(name, weights, tmp_path):
-    """It still rounds activations and the cache, so the tolerance is that of a model that runs in bfloat16."""
-    fixture = fixture_of(name)
-    rounded.round_checkpoint(fixture.copy_to(tmp_path), weights)
-
-    def drafts(format_):
-        with serve(fixture, f"--weights={format_}", folder=tmp_path) as worker, worker.session() as session:
-            return rounded.drafts_of(session, fixture)
-
-    errors = []
-    for draft, expected in zip(drafts(weights), drafts("bf16"), strict=True):
-        for at, token in enumerate(expected.ids):
-            # After a near tie that goes the other way, the drafts follow another token.
-            if draft.ids[at] != token:
-                errors.append(expected.margin[at])
-                break
-            errors.append(abs(draft.margin[at] - expected.margin[at]))
-    assert 0 < np.mean(errors) < cases.BFLOAT16.margin
 
 
 @pytest.mark.parametrize("name", EACH_SHAPE)

@@ -82,7 +82,7 @@ def test_a_result_depends_on_neither_the_batch_nor_the_threads(name, weights, is
 @on_each_instruction_set
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_int8_is_as_exact_as_float32_on_weights_that_it_holds_exactly(name, isa, tmp_path):
-    """The reference is `bf16`, which computes in float32. int4's is in tests/torch_drafter/test_int4.py."""
+    """The reference is `bf16`, which computes in float32. int4's is in tests/torch_drafter/test_quantised.py."""
     fixture = fixture_of(name)
     rounded.round_checkpoint(fixture.copy_to(tmp_path), "int8")
 

@@ -26,6 +26,7 @@ SETUPS = [("vanilla", 300), ("vanilla", 32), *((name, 40) for name in NAMES if n
 # EAGLE-3, and the drafters that lie inside their target's checkpoint.
 FAMILIES = CHECKPOINTS.parent / "families"
 FAMILY_NAMES = sorted(folder.name for folder in FAMILIES.iterdir())
+NATIVE_FAMILY_NAMES = [name for name in FAMILY_NAMES if "eagle3" in name or name == "qwen35_mtp"]
 FAMILY_SETUPS = [
     *((name, 40) for name in FAMILY_NAMES),
     *((name, 6) for name in FAMILY_NAMES if name != "speculators_eagle31"),

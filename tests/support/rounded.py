@@ -25,7 +25,7 @@ def _on_grid(matrix, format_):
         groups.append(levels * np.sign(extremes * last_level) * scales)
     bits = np.hstack(groups).astype("<f4").view("<u4")
     assert not (bits & 0xFFFF).any()
-    return matrix._replace(data=(bits >> 16).astype("<u2").tobytes())
+    return matrix._replace(dtype="BF16", data=(bits >> 16).astype("<u2").tobytes())
 
 
 def round_checkpoint(folder, format_):
