@@ -6,6 +6,7 @@
 #include <numeric>
 #include <thread>
 
+#include "base/log.hpp"
 #include "client/rig.hpp"
 #include "support/allocations.hpp"
 
@@ -22,6 +23,18 @@ std::string complaint(Call call) {
     return error.what();
   }
   return "nothing was thrown";
+}
+
+TEST_F(Rounds, ThatTheHostMadeSlowAreLoggedWithItsTime) {
+  start();
+  begin_request(0);
+  testing::internal::CaptureStderr();
+  const Ask one = ask(0);
+  client->submit({&one, 1}, 2 * kPatience);
+  expect_true(client->wait().drafts.front(), 0, {12, 20});
+  client.reset();
+  log::flush();
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::ContainsRegex("was slow, .*: host 1[2-7][0-9]{4}[. ]"));
 }
 
 TEST_F(Rounds, SendOnlyNewRowsAndRaiseTheGenerationOnlyForANewRequest) {
